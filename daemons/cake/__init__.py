@@ -1,0 +1,1 @@
+"""Run one language model across several computers."""

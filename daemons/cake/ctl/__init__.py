@@ -1,0 +1,1 @@
+"""cakectl: talks to a daemon through its control socket."""

@@ -1,0 +1,1 @@
+"""What this machine has: CPUs, memory, GPUs and standard folders."""

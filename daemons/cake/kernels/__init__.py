@@ -1,0 +1,1 @@
+"""The operations that a decoder block calls, once for each back end."""

@@ -1,0 +1,1 @@
+"""The tuned CPU back end: numba drivers around generated vector code."""

@@ -1,0 +1,1 @@
+"""cake-master: makes every decision and holds no tensor."""

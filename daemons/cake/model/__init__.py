@@ -1,0 +1,1 @@
+"""A run of layers that turns a step into hidden rows or sampled ids."""

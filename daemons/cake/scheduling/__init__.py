@@ -1,0 +1,1 @@
+"""Which tokens run next and which KV pages they use. No I/O."""

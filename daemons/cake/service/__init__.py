@@ -1,0 +1,1 @@
+"""What both daemons need: settings, logs, children and the control socket."""

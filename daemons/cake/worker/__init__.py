@@ -1,0 +1,1 @@
+"""cake-worker: holds tensors and makes no decision."""
