@@ -130,7 +130,8 @@ def _words(blocks: Array, field: str) -> Array:
 def _split(blocks: Array, field: str, width: int, run: int) -> Array:
     """GGUF's order: the lowest `width` bits of each byte in `run` words, then the next bits."""
     runs = _words(blocks, field).reshape(-1, run * len(blocks))
-    return _fields(np, runs, width, 8 // width, Plane(width, 0, 0).mask).reshape(-1, len(blocks))
+    fields: Array = _fields(np, runs, width, 8 // width, Plane(width, 0, 0).mask)
+    return fields.reshape(-1, len(blocks))
 
 
 def _unsigned(blocks: Array, field: str) -> Array:

@@ -35,7 +35,7 @@ class Matrix:
         for first, end in weight.chunks():
             packed = self.layout.pack(weight.read(first, end))
             for whole, part in zip(self.blocks, packed, strict=True):
-                whole[:, first:end] = torch.from_numpy(part.copy()).unflatten(1, (end - first, -1))
+                whole[:, first:end] = torch.tensor(part.reshape(len(part), end - first, -1).copy())
 
     def rows(self, index: slice | Tensor) -> Tensor:
         if self.layout is None:

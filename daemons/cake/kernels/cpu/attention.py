@@ -15,7 +15,18 @@ import numpy as np
 from numba import prange
 
 from cake.kernels.backend import PAGE, Heads, Rows
-from cake.kernels.cpu.jit import LINE, address_of, driver, exp, floats, inner, invoke, pointer, take
+from cake.kernels.cpu.jit import (
+    LINE,
+    address_of,
+    driver,
+    exp,
+    floats,
+    inner,
+    invoke,
+    pointer,
+    signed,
+    take,
+)
 from cake.kernels.cpu.operands import form_for, preparer
 from cake.kernels.cpu.panel import PANEL, multiplier
 from cake.kernels.formats import DENSE_BITS, Array
@@ -125,7 +136,7 @@ def attend(
         task = take(counter)
         while task < span_count * keys:
             span = pointer(table + 32 * (task // keys), np.int64)
-            _store(steps[0], span, task % keys, counter + LINE + np.int64(thread) * own)
+            _store(steps[0], span, task % keys, counter + LINE + signed(thread) * own)
             task = take(counter)
     for thread in prange(threads):
         task = take(counter + 8)
@@ -133,7 +144,7 @@ def attend(
             tile = pointer(tile_table + 16 * (task % tile_count), np.int64)
             span = pointer(table + 32 * tile[0], np.int64)
             _attend(
-                steps[0], span, tile[1], task // tile_count, counter + LINE + np.int64(thread) * own
+                steps[0], span, tile[1], task // tile_count, counter + LINE + signed(thread) * own
             )
             task = take(counter + 8)
 

@@ -112,6 +112,12 @@ def take(typing: Any, counter: Any) -> Any:
 
 
 @inner
+def signed(index: int) -> Any:
+    """A `prange` index is unsigned, and numba makes a float of that plus a signed integer."""
+    return np.int64(index)
+
+
+@inner
 def floats(address: int) -> Pointer:
     return pointer(address, np.float32)
 

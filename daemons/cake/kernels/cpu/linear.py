@@ -7,7 +7,17 @@ import numpy as np
 from numba import prange
 
 from cake.kernels.backend import Weight
-from cake.kernels.cpu.jit import LINE, address_of, driver, floats, inner, invoke, pointer, take
+from cake.kernels.cpu.jit import (
+    LINE,
+    address_of,
+    driver,
+    floats,
+    inner,
+    invoke,
+    pointer,
+    signed,
+    take,
+)
 from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for, preparer
 from cake.kernels.cpu.panel import PANEL, WORD, multiplier, panel_bytes, rows_at_once
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
@@ -82,14 +92,14 @@ def product(x: Array, out: Array, add: bool, matrix: Array, scratch: Array, thre
             invoke(prepare, (source + 4 * row * inputs, operands + row * stride, inputs))
     else:
         for index in prange(rows):
-            line = np.int64(index)
+            line = signed(index)
             invoke(prepare, (source + 4 * line * inputs, operands + line * stride, inputs))
     panels = (outputs + PANEL - 1) // PANEL
     for owner in range(threads):
         pointer(counters + owner * LINE, np.int64)[0] = panels * owner // threads
     described, y, y_stride = address_of(matrix), address_of(out), 4 * out.shape[1]
     for thread in prange(threads):
-        _share(described, counters, np.int64(thread), threads, rows, inputs, y, y_stride, add)
+        _share(described, counters, signed(thread), threads, rows, inputs, y, y_stride, add)
 
 
 @inner

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from cake.kernels.cpu.jit import address_of, driver, exp, floats, inner
+from cake.kernels.cpu.jit import address_of, driver, exp, floats, inner, signed
 from cake.kernels.cpu.linear import SERIAL_ROWS
 from cake.kernels.formats import Array
 
@@ -28,7 +28,7 @@ def norm(x: Array, gain: Array, epsilon: float, out: Array) -> None:
             _norm_row(source, gains, epsilon, target, width, row)
     else:
         for index in prange(rows):
-            _norm_row(source, gains, epsilon, target, width, np.int64(index))
+            _norm_row(source, gains, epsilon, target, width, signed(index))
 
 
 @inner
@@ -49,4 +49,4 @@ def gate(x: Array, out: Array) -> None:
             _gate_row(source, target, width, row)
     else:
         for index in prange(rows):
-            _gate_row(source, target, width, np.int64(index))
+            _gate_row(source, target, width, signed(index))

@@ -89,7 +89,9 @@ class Simd:
         ]
         while len(pieces) > 1:
             both = range(2 * pieces[0].type.count)
-            pieces = [self._select(*pieces[i : i + 2], both) for i in range(0, len(pieces), 2)]
+            pieces = [
+                self._select(a, b, both) for a, b in zip(pieces[::2], pieces[1::2], strict=True)
+            ]
         return pieces[0]
 
     def _select(self, a: Value, b: Value, lanes: range) -> Value:

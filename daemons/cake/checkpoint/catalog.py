@@ -1,0 +1,99 @@
+"""Checks, hashes and describes a checkpoint once, and keeps the description.
+
+A description is keyed by FORMAT and by the name, size and times of every file, so a changed model
+or a newer cake simply makes a new one. Deleting the catalog loses nothing.
+"""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from blake3 import blake3
+from pydantic import TypeAdapter, ValidationError
+
+from cake.checkpoint import content, folder
+from cake.checkpoint.locate import Progress, locate
+from cake.checkpoint.spec import KINDS, CheckpointError, Contents, Spec, Tensor
+
+FORMAT = 1
+_DESCRIPTION = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: Spec
+    tensors: dict[str, Tensor]
+    digests: dict[str, str]
+    stop_ids: tuple[int, ...]
+    sampling: dict[str, float]
+
+    @property
+    def digest(self) -> str:
+        return blake3(repr((self.spec, sorted(self.digests.items()))).encode()).hexdigest()
+
+
+def open_checkpoint(model: str, catalog: Path, progress: Progress) -> tuple[Checkpoint, Path]:
+    """Return the description and the folder that holds its tokenizer."""
+    try:
+        path = locate(model, progress)
+        entry = catalog / _key(folder.files(path) if path.is_dir() else [path])
+        adapter = TypeAdapter(Checkpoint)
+        with suppress(FileNotFoundError, ValidationError):
+            return adapter.validate_json((entry / _DESCRIPTION).read_bytes()), entry
+        shutil.rmtree(entry, ignore_errors=True)
+        catalog.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=catalog) as work:
+            draft = Path(work) / "entry"
+            checkpoint = _describe(path, draft, progress)
+            (draft / _DESCRIPTION).write_bytes(adapter.dump_json(checkpoint))
+            with suppress(OSError):  # another process got there first
+                draft.rename(entry)
+        return checkpoint, entry
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot serve {model}: {error}") from None
+    except Exception as error:  # the libraries that parse these files raise every type
+        raise CheckpointError(f"cannot read {model}: {type(error).__name__}: {error}") from error
+
+
+def _key(paths: list[Path]) -> str:
+    if missing := [path for path in paths if not path.exists()]:
+        raise CheckpointError(f"{missing[0]} is missing")
+    stats = [(str(path), path.stat()) for path in paths]
+    identity = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return f"v{FORMAT}-{blake3(repr(identity).encode()).hexdigest(16)}"
+
+
+def _describe(path: Path, tokenizer_folder: Path, progress: Progress) -> Checkpoint:
+    from cake.checkpoint.gguf_file import read_gguf
+
+    progress("reading", 0, 0)
+    contents = (folder.read_folder if path.is_dir() else read_gguf)(path, tokenizer_folder)
+    tensors = _match(contents)
+    digests, done, total = {}, 0, sum(tensor.size for tensor in contents.tensors.values())
+    for tensor in contents.tensors.values():
+        digests[tensor] = content.digest(tensor.path, tensor.offset, tensor.size)
+        done += tensor.size
+        progress("hashing", done, total)
+    named = {name: digests[tensor] for name, tensor in tensors.items()}
+    return Checkpoint(contents.spec, tensors, named, contents.stop_ids, contents.sampling)
+
+
+def _match(contents: Contents) -> dict[str, Tensor]:
+    """Every tensor under our name for it. Nothing may be missing, left over or misshapen."""
+    tensors = {}
+    for name, shape in contents.spec.shapes(range(contents.spec.layers)).items():
+        stored = contents.names[name]
+        if (tensor := contents.tensors.get(stored)) is None:
+            raise CheckpointError(f"tensor {stored} is missing")
+        if tensor.shape != shape:
+            raise CheckpointError(f"tensor {stored} has shape {tensor.shape}, expected {shape}")
+        if tensor.kind not in (KINDS if len(shape) == 2 else KINDS[:3]):
+            raise CheckpointError(
+                f"tensor {stored} has unsupported type {tensor.kind}; cake reads {', '.join(KINDS)}"
+            )
+        tensors[name] = tensor
+    if unused := sorted(contents.tensors.keys() - contents.names.values()):
+        raise CheckpointError(f"tensor {unused[0]} is not part of this architecture")
+    return tensors

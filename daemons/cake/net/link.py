@@ -1,0 +1,142 @@
+"""An ordered, two-way stream of messages, and opening one over TCP with mutual TLS.
+
+Whatever goes wrong with the peer or the network is a LinkError. A cancelled send leaves the link
+unusable, so a task that may be cancelled owns its link.
+"""
+
+import math
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self, TypeVar
+
+import trio
+
+from cake.net.address import Address
+from cake.net.identity import Identity
+from cake.wire import frames
+from cake.wire.messages import Failure, Message
+
+HANDSHAKE_SECONDS = 10
+
+Expected = TypeVar("Expected", bound=Message)
+
+
+class LinkError(Exception):
+    pass
+
+
+class LinkClosedError(LinkError):
+    """The peer hung up between two messages."""
+
+
+class MismatchError(LinkError):
+    """The peer has another key or protocol, so trying again will not help."""
+
+
+class PeerError(LinkError):
+    """The peer sent a Failure."""
+
+
+@contextmanager
+def _as_link_error() -> Iterator[None]:
+    try:
+        yield
+    except frames.ProtocolError as error:
+        raise MismatchError(str(error)) from None
+    except OSError as error:
+        cause = error.__cause__ or error
+        first = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause
+        raise LinkError(f"cannot connect: {first}") from None
+    except trio.TooSlowError:
+        raise LinkError("the peer did not answer in time") from None
+    except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+        cause = error.__cause__ or error
+        rejected = isinstance(cause, ssl.SSLError) and "ALERT" in (cause.reason or "")
+        if rejected or isinstance(cause, ssl.SSLCertVerificationError):
+            raise MismatchError(
+                "authentication failed: the peer has a different cluster key"
+            ) from None
+        raise LinkError(f"the connection broke: {cause}") from None
+
+
+class Link:
+    def __init__(self, stream: trio.abc.Stream, transport: trio.SocketStream) -> None:
+        self._stream, self.socket = stream, transport.socket
+        self._decoder, self._sending = frames.Decoder(), trio.StrictFIFOLock()
+
+    @classmethod
+    def plain(cls, connection: socket.socket) -> "Link":
+        """A link over a Unix socket, which the operating system guards."""
+        stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+        return cls(stream, stream)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.socket.close()
+
+    async def send(self, message: Message) -> None:
+        with _as_link_error():
+            async with self._sending:
+                await self._stream.send_all(frames.encode(message))
+
+    async def receive(self, *expected: type[Expected], within: float = math.inf) -> Expected:
+        with _as_link_error(), trio.fail_after(within):
+            while (message := self._decoder.next()) is None:
+                if data := await self._stream.receive_some(1 << 16):
+                    self._decoder.feed(data)
+                elif self._decoder.mid_frame:
+                    raise LinkError("the connection ended in the middle of a frame")
+                else:
+                    raise LinkClosedError("the connection was closed")
+        if isinstance(message, Failure):
+            raise PeerError(message.reason)
+        if not isinstance(message, expected):
+            raise LinkError(f"unexpected {type(message).__name__} message")
+        return message
+
+
+async def dial(address: Address, identity: Identity, stage: bytes = frames.WORKER) -> Link:
+    with _as_link_error(), trio.fail_after(HANDSHAKE_SECONDS):
+        transport = await trio.open_tcp_stream(*address)
+        try:
+            await transport.send_all(frames.preamble(stage))
+            frames.read_preamble(await _receive_preamble(transport))
+            return await _secure(transport, identity.client, server_side=False)
+        except BaseException:
+            transport.socket.close()
+            raise
+
+
+async def greet(transport: trio.SocketStream) -> bytes:
+    """Exchange preambles with a peer that dialled us, and return the stage that it wants."""
+    with _as_link_error(), trio.fail_after(HANDSHAKE_SECONDS):
+        theirs = await _receive_preamble(transport)
+        await transport.send_all(frames.preamble(frames.WORKER))  # so it learns our version too
+        return frames.read_preamble(theirs)
+
+
+async def accept(transport: trio.SocketStream, identity: Identity) -> Link:
+    """Authenticate a peer that has been greeted."""
+    with _as_link_error(), trio.fail_after(HANDSHAKE_SECONDS):
+        return await _secure(transport, identity.server, server_side=True)
+
+
+async def _receive_preamble(transport: trio.SocketStream) -> bytes:
+    """Reads nothing beyond it, because the socket may go on to another process."""
+    data = b""
+    while len(data) < frames.PREAMBLE.size:
+        if not (more := await transport.receive_some(frames.PREAMBLE.size - len(data))):
+            raise LinkError("the peer hung up without speaking cake's protocol")
+        data += more
+    return data
+
+
+async def _secure(transport: trio.SocketStream, context: ssl.SSLContext, server_side: bool) -> Link:
+    # Frames carry their own length, so TLS's closing alert would add nothing.
+    stream = trio.SSLStream(transport, context, server_side=server_side, https_compatible=True)
+    await stream.do_handshake()
+    return Link(stream, transport)

@@ -1,0 +1,81 @@
+"""Starting and stopping a daemon. It exits with 2 for wrong usage, and 1 if it cannot run."""
+
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import trio
+
+from cake.host.folders import runtime_folders, state_folder
+from cake.net.address import Address, ListenError
+from cake.service.logs import Journal, log, start_logging
+from cake.service.settings import Settings, UsageError
+from cake.service.tasks import background
+
+DRAIN_SECONDS = 7  # Docker kills after 10
+
+S = TypeVar("S", bound=Settings)
+
+
+class FatalError(Exception):
+    """The daemon cannot go on. The message says why, for the user."""
+
+
+@dataclass(frozen=True)
+class Service:
+    journal: Journal
+    stopping: trio.Event  # set by SIGTERM or SIGINT, after which the daemon drains and returns
+
+
+def home(settings: Settings, address: Address, usual_port: int) -> tuple[Path, Path]:
+    """The state folder and control socket. Daemons that share a host differ by their port."""
+    instance = settings.role + ("" if address.port == usual_port else f"-{address.port}")
+    state = settings.state_dir or state_folder(instance)
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise FatalError(
+            f"cannot create {state}: {error.strerror}; choose another --state-dir"
+        ) from None
+    return state, settings.socket or runtime_folders()[0] / f"{instance}.sock"
+
+
+def run_daemon(
+    kind: type[S], serve: Callable[[S, Service], Awaitable[None]], arguments: list[str]
+) -> NoReturn:
+    async def run(settings: S) -> None:
+        service = Service(journal, trio.Event())
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+
+            async def watch() -> None:
+                await anext(signals)
+                log.info("stopping")
+                service.stopping.set()
+
+            async with background() as nursery:
+                nursery.start_soon(watch)
+                await serve(settings, service)
+
+    try:
+        try:
+            settings = kind.load(arguments, os.environ)  # --help prints before logs take over
+        except UsageError:
+            start_logging(kind.role)
+            raise
+        journal = start_logging(kind.role)
+        trio.run(run, settings)
+    except (UsageError, FatalError, ListenError) as error:
+        log.error("cannot run", error=str(error))
+        _exit(2 if isinstance(error, UsageError) else 1)
+    log.info("stopped")
+    _exit(0)
+
+
+def _exit(status: int) -> NoReturn:
+    """Does not wait for threads, which may be deep in a download."""
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,30 @@
+"""Secrets come from the environment or a file that it names, never from a flag."""
+
+import os
+from pathlib import Path
+
+from cake.net.identity import weakness
+from cake.service.settings import UsageError, read_text
+
+HOW_TO_MAKE_A_KEY = (
+    "make one with `cakectl keygen` and give it to every node as CAKE_CLUSTER_KEY, "
+    "or in a file that CAKE_CLUSTER_KEY_FILE names"
+)
+
+
+def read_secret(variable: str) -> str | None:
+    value, file = os.environ.get(variable, "").strip(), os.environ.get(f"{variable}_FILE")
+    if not file:
+        return value or None
+    if value:
+        raise UsageError(f"set {variable} or {variable}_FILE, not both")
+    if not (value := read_text(Path(file).expanduser()).strip()):
+        raise UsageError(f"{file}, which {variable}_FILE names, is empty")
+    return value
+
+
+def read_cluster_key() -> str | None:
+    key = read_secret("CAKE_CLUSTER_KEY")
+    if key and (reason := weakness(key)):
+        raise UsageError(f"the cluster key is too easy to guess: {reason}; {HOW_TO_MAKE_A_KEY}")
+    return key

@@ -1,0 +1,82 @@
+"""One stage's life: check, fetch, load, report ready, and last until the master hangs up."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import trio
+
+from cake.net.identity import Identity
+from cake.net.link import Link, LinkError
+from cake.service.logs import log
+from cake.service.progress import ProgressLog
+from cake.service.tasks import race
+from cake.wire.messages import Assign, Failure, Load, Piece, Progress, Ready
+from cake.worker.cache import CacheError
+from cake.worker.processes import Processes, StageProcess
+from cake.worker.store import Store
+
+
+class Assignment:
+    def __init__(self, assign: Assign, link: Link) -> None:
+        self._assign, self._link = assign, link
+        self._context = {
+            "model": assign.model,
+            "layers": f"{assign.first_layer}-{assign.last_layer}",
+        }
+        self._log, self._progress = ProgressLog(**self._context), Progress("assigned", 0, 0)
+        self.process: StageProcess | None = None  # once ready
+
+    def status(self) -> dict[str, Any]:
+        assign = self._assign
+        layers = {"first_layer": assign.first_layer, "last_layer": assign.last_layer}
+        pid = self.process.process.pid if self.process else None
+        return {
+            "model": assign.model,
+            "device": assign.device,
+            **layers,
+            **vars(self._progress),
+            "pid": pid,
+        }
+
+    async def run(
+        self, target: str, store: Store, processes: Processes, identity: Identity
+    ) -> None:
+        log.info("assigned", model_digest=self._assign.model_digest, **self._context)
+        try:
+            async with (
+                store.provide(self._assign.tensors, self._link, self._tell) as tensors,
+                processes.take() as stage,
+            ):
+                assign = replace(self._assign, tensors=tensors, device=target)
+                await stage.link.send(Load(assign, identity.secret))
+                await race(lambda: self._relay(stage, processes), self._until_hung_up)
+            log.info("released", **self._context)
+        except (LinkError, CacheError, OSError) as error:
+            log.error("stage failed", error=str(error), **self._context)
+            self.process = None
+            with trio.move_on_after(5), suppress(LinkError):
+                await self._link.send(Failure(str(error)))
+                await self._until_hung_up()  # closing on unread pieces would lose the message
+        finally:
+            self.process = None
+
+    async def _tell(self, progress: Progress) -> None:
+        self._progress = progress
+        if self._log.note(progress):
+            await self._link.send(progress)
+
+    async def _relay(self, stage: StageProcess, processes: Processes) -> None:
+        await self._tell(Progress("loading", 0, 0))
+        while isinstance(message := await stage.link.receive(Progress, Ready), Progress):
+            await self._tell(message)
+        self.process = stage
+        await self._tell(replace(self._progress, phase="ready"))
+        await self._link.send(Ready())
+        await processes.keep_spare()
+        await stage.link.receive()  # only a failure can come
+
+    async def _until_hung_up(self) -> None:
+        with suppress(LinkError):
+            while True:
+                await self._link.receive(Piece)

@@ -1,0 +1,65 @@
+"""cake-worker. Run as a module, it is a master's local worker instead."""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack
+from functools import partial
+
+import trio
+
+from cake.host.cpus import detect_cpus
+from cake.net.address import bound, listen
+from cake.net.identity import Identity, stretch
+from cake.service.children import exit_with_parent
+from cake.service.control import common_commands, control_socket, serve_control
+from cake.service.daemon import DRAIN_SECONDS, FatalError, Service, home, run_daemon
+from cake.service.logs import log
+from cake.service.secrets import HOW_TO_MAKE_A_KEY, read_cluster_key
+from cake.service.settings import UsageError, WorkerSettings
+from cake.service.tasks import background
+from cake.worker.cache import CacheError, WeightCache
+from cake.worker.devices import choose_devices
+from cake.worker.processes import Processes
+from cake.worker.store import Store
+from cake.worker.supervisor import Node, Supervisor
+
+
+async def serve(settings: WorkerSettings, service: Service, owner: str | None = None) -> None:
+    """A local worker has an `owner`, and gets its listening socket from that master."""
+    if not (key := read_cluster_key()):
+        raise UsageError(f"a worker needs the cluster key; {HOW_TO_MAKE_A_KEY}")
+    cpus = detect_cpus()
+    offers = choose_devices(settings.device, cpus)
+    inherited = owner and socket.socket(fileno=int(os.environ["CAKE_LISTENER"]))
+    listener = inherited or listen(settings.listen, "--listen")
+    state, control_path = home(settings, bound(listener), WorkerSettings().listen.port)
+    try:
+        store = Store(None if owner else WeightCache(state / "weights", settings.cache_size))
+    except (CacheError, OSError) as error:
+        raise FatalError(str(error)) from None
+    node = Node(settings.name, cpus.resources, offers, Identity(stretch(key)), owner)
+    with ExitStack() as stack:
+        control = None if owner else stack.enter_context(control_socket(control_path))
+        async with background() as nursery:
+            processes = Processes(nursery, service.journal, cpus.threads, offers[0].id != "cpu")
+            supervisor = Supervisor(node, store, processes)
+            if control:
+                commands = common_commands(supervisor.status, service.journal)
+                nursery.start_soon(serve_control, control, commands)
+            listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+            nursery.start_soon(trio.serve_listeners, supervisor.serve, listeners)
+            log.info("listening", name=settings.name, address=str(bound(listener)))
+            nursery.start_soon(supervisor.prepare, state)
+            await service.stopping.wait()
+            with trio.move_on_after(DRAIN_SECONDS + 1):
+                await supervisor.drain()
+
+
+def main() -> None:
+    run_daemon(WorkerSettings, serve, sys.argv[1:])
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    run_daemon(WorkerSettings, partial(serve, owner=os.environ["CAKE_OWNER"]), sys.argv[1:])

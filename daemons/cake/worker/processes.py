@@ -1,0 +1,82 @@
+"""Stage processes, from the supervisor's side.
+
+Each stage is a process because a CUDA fault poisons its process, and only an exit gives all
+memory back. One spare has already done its imports, so a new stage starts at once.
+"""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+from cake.net.link import Link, LinkError, PeerError
+from cake.service.children import child, describe_exit
+from cake.service.logs import Journal
+
+
+@dataclass
+class StageProcess:
+    process: trio.Process
+    link: Link
+    _door: socket.socket
+    done: trio.Event = field(default_factory=trio.Event)
+
+    def hand_over(self, connection: int) -> None:
+        """Give the stage a ring connection, so that activations never cross the supervisor."""
+        socket.send_fds(self._door, [b"."], [connection])
+
+
+class Processes:
+    def __init__(self, nursery: trio.Nursery, journal: Journal, threads: int, cuda: bool) -> None:
+        self._nursery, self._journal, self._cuda = nursery, journal, cuda
+        self._environment = {
+            "NUMBA_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": str(threads),
+            "OPENBLAS_NUM_THREADS": "1",
+            # Threads spin through the gaps between kernels, but not through the gaps between steps.
+            "GOMP_SPINCOUNT": "10000",
+            "TORCH_DISABLE_NATIVE_JIT": "1",
+        }
+        self._spare: StageProcess | None = None
+        self._lock = trio.Lock()
+
+    async def keep_spare(self) -> None:
+        async with self._lock:
+            if self._spare is None:
+                self._spare = await self._nursery.start(self._run)
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[StageProcess]:
+        """A process for one job. If it dies, the error says how."""
+        stage, self._spare = self._spare, None
+        if stage is None or stage.process.returncode is not None:
+            stage = await self._nursery.start(self._run)
+        assert stage
+        try:
+            yield stage
+        except LinkError as error:
+            if not isinstance(error, PeerError):
+                with trio.move_on_after(0.1):
+                    status = await stage.process.wait()
+                    raise LinkError(f"the stage's process {describe_exit(status)}") from None
+            raise
+        finally:
+            stage.process.kill()
+            stage.done.set()
+
+    async def _run(self, task_status: trio.TaskStatus[StageProcess]) -> None:
+        ours, theirs = socket.socketpair()
+        door, their_door = socket.socketpair(type=socket.SOCK_DGRAM)
+        door.setblocking(False)
+        descriptors = [theirs.fileno(), their_door.fileno()]
+        arguments = ["cuda" if self._cuda else "cpu", *map(str, descriptors)]
+        with Link.plain(ours) as link, door, theirs, their_door:
+            async with child(
+                "cake.worker.stage", arguments, self._environment, descriptors, self._journal
+            ) as process:
+                theirs.close()
+                their_door.close()
+                task_status.started(stage := StageProcess(process, link, door))
+                await stage.done.wait()
