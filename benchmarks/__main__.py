@@ -43,22 +43,17 @@ def _measure(options: argparse.Namespace, peer: Peer, kind: str) -> tuple[Rates,
                 with setup.running(Path(work)) as server:
                     workloads.warm_up(server.url)
                     for name in options.workloads:
-                        rates[setup.nodes, name][setup.name].append(
-                            rate := workloads.all[name](server.url, run)
-                        )
-                        print(
-                            f"{kind} run {run + 1}, {setup.nodes} x {setup.name}: {name} {rate:.1f}",
-                            file=sys.stderr,
-                        )
+                        rate = workloads.all[name](server.url, run)
+                        rates[setup.nodes, name][setup.name].append(rate)
+                        print(kind, setup.nodes, setup.name, name, f"{rate:.1f}", file=sys.stderr)
                     if (setup.name, setup.nodes) == ("cake", 2):
                         memory = footprints(server, model)
     return rates, memory
 
 
 def _report(kind: str, rates: Rates, memory: list[Footprint]) -> None:
-    print(
-        f"\n{kind}, tokens/s\n\n| Nodes | Workload | cake | llama.cpp | Ratio | llama.cpp's best set-up |"
-    )
+    print(f"\n{kind}, tokens/s\n")
+    print("| Nodes | Workload | cake | llama.cpp | Ratio | llama.cpp's best set-up |")
     print("|---|---|---|---|---|---|")
     for (nodes, workload), by_setup in rates.items():
         medians = {name: median(values) for name, values in by_setup.items()}

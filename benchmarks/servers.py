@@ -1,6 +1,5 @@
 """Starting each set-up on loopback. One node has two cores; each of two nodes has one."""
 
-import json
 import os
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from typing import Any
 import httpx
 
 from benchmarks.peer import Peer
+from cake.ctl.client import Client
 from cake.net.identity import new_key
 
 _BIN = Path(sys.executable).parent
@@ -47,8 +47,7 @@ class Server:
         sys.exit(f"a server did not start; see {self.work / 'servers.log'}")
 
     def status(self, daemon: str) -> dict[str, Any]:
-        command = [_BIN / "cakectl", "--socket", self.work / f"{daemon}.sock", "status", "--json"]
-        return dict(json.loads(subprocess.check_output(command)))
+        return Client(self.work / f"{daemon}.sock").status()
 
 
 def free_port() -> int:

@@ -27,6 +27,7 @@ class LocalWorker:
         self._listener: socket.socket = listen(address, "--listen")
         host, port = bound(self._listener)
         self.node = Node(Address(_LOOPBACK.get(host, host), port), owner=secrets.token_hex(16))
+        self.node.name = settings.name
 
     async def run(self, key: str, state: Path, journal: Journal) -> None:
         descriptor = self._listener.fileno()

@@ -52,13 +52,7 @@ def _as_link_error() -> Iterator[None]:
     except trio.TooSlowError:
         raise LinkError("the peer did not answer in time") from None
     except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
-        cause = error.__cause__ or error
-        rejected = isinstance(cause, ssl.SSLError) and "ALERT" in (cause.reason or "")
-        if rejected or isinstance(cause, ssl.SSLCertVerificationError):
-            raise MismatchError(
-                "authentication failed: the peer has a different cluster key"
-            ) from None
-        raise LinkError(f"the connection broke: {cause}") from None
+        raise LinkError(f"the connection broke: {error.__cause__ or error}") from None
 
 
 class Link:
@@ -138,5 +132,14 @@ async def _receive_preamble(transport: trio.SocketStream) -> bytes:
 async def _secure(transport: trio.SocketStream, context: ssl.SSLContext, server_side: bool) -> Link:
     # Frames carry their own length, so TLS's closing alert would add nothing.
     stream = trio.SSLStream(transport, context, server_side=server_side, https_compatible=True)
-    await stream.do_handshake()
+    try:
+        await stream.do_handshake()
+    except trio.BrokenResourceError as error:
+        if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+            raise MismatchError(
+                "authentication failed: the peer has a different cluster key"
+            ) from None
+        # A client that rejects our certificate just hangs up.
+        hint = "; it may have a different cluster key" if server_side else ""
+        raise LinkError(f"the peer did not complete authentication{hint}") from None
     return Link(stream, transport)

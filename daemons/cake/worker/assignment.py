@@ -10,7 +10,7 @@ from cake.net.identity import Identity
 from cake.net.link import Link, LinkError
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
-from cake.service.tasks import race
+from cake.service.tasks import Changes, race
 from cake.wire.messages import Assign, Failure, Load, Piece, Progress, Ready
 from cake.worker.cache import CacheError
 from cake.worker.processes import Processes, StageProcess
@@ -18,8 +18,8 @@ from cake.worker.store import Store
 
 
 class Assignment:
-    def __init__(self, assign: Assign, link: Link) -> None:
-        self._assign, self._link = assign, link
+    def __init__(self, assign: Assign, link: Link, changes: Changes) -> None:
+        self._assign, self._link, self._changes = assign, link, changes
         self._context = {
             "model": assign.model,
             "layers": f"{assign.first_layer}-{assign.last_layer}",
@@ -64,6 +64,7 @@ class Assignment:
     async def _tell(self, progress: Progress) -> None:
         self._progress = progress
         if self._log.note(progress):
+            self._changes.announce()
             await self._link.send(progress)
 
     async def _relay(self, stage: StageProcess, processes: Processes) -> None:

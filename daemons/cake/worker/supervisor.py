@@ -150,7 +150,7 @@ class Supervisor:
         while True:
             await link.send(report := self.report())
             with trio.move_on_after(HEARTBEAT_SECONDS):
-                await self._changes.until(lambda: self._state != report.state)
+                await self._changes.until(lambda: self.report() != report)
 
     async def _hold_stage(self, link: Link, assign: Assign) -> None:
         session = self._session
@@ -159,7 +159,7 @@ class Supervisor:
             return await link.send(Failure("the assignment is not from this worker's master"))
         if self._state != "up" or assign.device not in targets:
             return await link.send(Failure(f"the worker cannot offer {assign.device} now"))
-        self._assignments[assign.stage] = assignment = Assignment(assign, link)
+        self._assignments[assign.stage] = assignment = Assignment(assign, link, self._changes)
         try:
             await race(
                 lambda: assignment.run(

@@ -1,0 +1,185 @@
+"""The HTTP API of a real master, through the openai SDK."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.daemons import Site, eventually
+from tests.models import save, tiny_model
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+
+
+@pytest.fixture(scope="module")
+def master(smol):
+    with Site() as site:
+        yield site.master(smol, "--context=2048").healthy()
+
+
+def post(master, path, **body):
+    return httpx.post(f"{master.url}/v1/{path}", json=body, timeout=60)
+
+
+def test_health_and_models(master):
+    assert httpx.get(f"{master.url}/health").json() == {"status": "ok"}
+    assert list(master.client.models.list()) == [master.client.models.retrieve("m")]
+
+
+def test_chat_streamed_and_not(master):
+    whole = ChatCompletion.model_validate(
+        post(master, "chat/completions", **CHAT, temperature=0).json()
+    )
+    assert whole.choices[0].message.content == "The capital of France is Paris."
+    assert (whole.choices[0].finish_reason, whole.usage.total_tokens) == ("stop", 45)
+    options = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
+    *events, done = post(master, "chat/completions", **CHAT, **options).text.strip().split("\n\n")
+    *chunks, last = [
+        ChatCompletionChunk.model_validate_json(e.removeprefix("data: ")) for e in events
+    ]
+    assert (
+        "".join(c.choices[0].delta.content or "" for c in chunks)
+        == whole.choices[0].message.content
+    )
+    assert (done, last.choices, last.usage) == ("data: [DONE]", [], whole.usage)
+
+
+def test_content_parts_and_the_developer_role(master):
+    def answer(role, content):
+        messages = [{"role": role, "content": content}, *CHAT["messages"]]
+        reply = master.client.chat.completions.create(
+            model="m", messages=messages, temperature=0, max_completion_tokens=5
+        )
+        return reply.choices[0].message.content, reply.usage
+
+    assert answer("developer", [{"type": "text", "text": "Be brief."}]) == answer(
+        "system", "Be brief."
+    )
+
+
+def test_completions_take_text_or_ids(master):
+    text, ids = (
+        Completion.model_validate(
+            post(master, "completions", model="m", prompt=prompt, temperature=0).json()
+        )
+        for prompt in ("1 2 3", [33, 216, 34, 216, 35])
+    )
+    assert text.choices == ids.choices
+    assert text.choices[0].text.startswith(" 4 5")
+    assert (text.usage.completion_tokens, text.choices[0].finish_reason) == (16, "length")
+
+
+def test_a_stop_string_across_tokens(master):
+    assert master.complete("1 2 3", stop=["zzz", "5 6"]) == " 4 "
+    chunks = list(master.complete("1 2 3", stop="5 6", stream=True))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == " 4 "
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert master.complete("1 2 3", stop="5 X", max_tokens=4) == " 4 5"
+
+
+def test_sampling(master):
+    greedy, seeded = master.complete(), master.complete(temperature=1.5, seed=-1)
+    assert seeded == master.complete(temperature=1.5, seed=-1) != greedy
+    assert (
+        len({seeded, master.complete(temperature=1.5, seed=2), master.complete(temperature=1.5)})
+        == 3
+    )
+    for narrow in ({"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}):
+        assert master.complete(temperature=1.5, **narrow) == greedy
+    assert master.complete("a a a a a a a") != master.complete(
+        "a a a a a a a", repetition_penalty=9
+    )
+
+
+def test_an_answer_is_cut_to_the_room_left(master):
+    reply = post(
+        master, "completions", model="m", prompt=[50] * 2045, max_tokens=99, ignore_eos=True
+    ).json()
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (
+        3,
+        "length",
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"model": "other"}, 404, "serves 'm'"),
+        ({"prompt": [5] * 3000}, 400, "has 3000 tokens, but the context holds 2048"),
+        ({"prompt": "word " * 1_000_000}, 400, "has at least"),
+        ({"prompt": "x" * (17 << 20)}, 413, "16 MiB"),
+        ({"prompt": ""}, 400, "empty"),
+        ({"prompt": [49152]}, 400, "from 0 to 49151"),
+        ({"prompt": [-1]}, 400, "from 0 to 49151"),
+        ({"prompt": ["a", "b"]}, 400, "give one prompt"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"n": 2}, 400, "n is not supported"),
+        ({"logprobs": 0}, 400, "logprobs is not supported"),
+    ],
+)
+def test_bad_requests(master, body, status, message):
+    response = post(master, "completions", **({"model": "m", "prompt": "hi"} | body))
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"{", b"[]", b"\xff", b"[" * 9999, rb'{"model": "\ud800"}'], ids=range(6)
+)
+def test_a_body_that_is_not_a_request(master, data):
+    response = httpx.post(f"{master.url}/v1/chat/completions", content=data)
+    assert (response.status_code, response.json()["error"]["type"]) == (
+        400,
+        "invalid_request_error",
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_pages(master, stream):
+    body = json.dumps(CHAT | {"stream": stream, "ignore_eos": True})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", master.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        eventually(lambda: master.model()["kv_tokens_used"])
+    eventually(lambda: master.model()["kv_tokens_used"] == 0, 2)
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Host": "site.example"}, {"Origin": "https://site.example"}, {"Origin": "null"}]
+)
+def test_a_web_page_cannot_drive_a_server_without_a_key(master, headers):
+    assert httpx.get(f"{master.url}/v1/models", headers=headers).status_code == 403
+
+
+def test_the_api_key(site):
+    master = site.master(None, "--no-local-worker", CAKE_API_KEY="sesame").healthy()
+    eventually(lambda: httpx.get(f"{master.url}/health").status_code == 200)
+    with pytest.raises(openai.AuthenticationError):
+        master.client.models.list()
+    assert list(master.client.with_options(api_key="sesame").models.list()) == []
+
+
+def test_requests_that_outgrow_the_pool_take_turns_and_get_the_same_answers(site, tiny):
+    master = site.master(tiny, "--kv-tokens=256", "--dtype=float32").healthy()
+
+    def answer(seed):
+        return master.complete(max_tokens=200, temperature=1, seed=seed)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(answer, range(6))) == [answer(seed) for seed in range(6)]
+
+
+def test_overflow_fails_only_the_request_that_meets_it(site, smol, tmp_path):
+    model = tiny_model()
+    model.model.embed_tokens.weight[777] = float("inf")
+    master = site.master(save(model, tmp_path, smol)).healthy()
+    before = master.complete([5, 6])
+    with pytest.raises(openai.InternalServerError, match="not numbers"):
+        master.complete([5, 6, 7, 8, 777])
+    assert master.complete([5, 6]) == before

@@ -1,0 +1,99 @@
+import json
+import os
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from cake.checkpoint.catalog import open_checkpoint
+from cake.checkpoint.spec import CheckpointError
+from cake.text.prompts import Prompts
+from tests.models import VOCABULARY, save_gguf
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "my modèl")
+
+
+def opened(path, phases=None):
+    note = (phases if phases is not None else []).append
+    return open_checkpoint(str(path), path.parent / "catalog", lambda phase, *_: note(phase))
+
+
+def configure(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size - 100)
+
+
+def add_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"extra": tensors["model.norm.weight"] * 2}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (configure(model_type="mamba"), "unknown architecture 'mamba'; cake serves: llama"),
+        (configure(quantization_config={"quant_method": "hqq"}), "quantisation 'hqq'"),
+        (configure(rope_parameters={"rope_type": "spiral"}), "rope type 'spiral'"),
+        (configure(num_hidden_layers=5), r"layers\.4\..* is missing"),
+        (configure(intermediate_size=80), "has shape"),
+        (configure(hidden_size="wide"), "hidden_size"),
+        (add_tensor, "tensor extra is not part"),
+        (lambda folder: truncate(folder / "model.safetensors"), "model.safetensors is truncated"),
+        (lambda folder: truncate(folder / "config.json"), "config.json is not valid JSON"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is missing"),
+        (shutil.rmtree, "no such file or folder"),
+    ],
+)
+def test_a_bad_folder_is_refused_by_name(folder, damage, message):
+    damage(folder)
+    with pytest.raises(CheckpointError, match=message):
+        opened(folder)
+
+
+def test_a_description_is_kept_until_a_file_changes(folder):
+    first, _ = opened(folder)
+    assert opened(folder, phases := [])[0] == first
+    assert phases == []
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"cake")
+    changed, _ = opened(folder)
+    assert changed.digest != first.digest
+    assert len(changed.digests.items() - first.digests.items()) == 1
+
+
+def test_stop_ids_and_defaults_come_from_every_source(folder):
+    text = json.dumps({"eos_token_id": [7, 9], "temperature": 0.6, "top_k": None})
+    (folder / "generation_config.json").write_text(text, encoding="utf-8-sig")
+    checkpoint, _ = opened(folder)
+    assert (checkpoint.stop_ids, checkpoint.sampling) == ((2, 7, 9), {"temperature": 0.6})
+
+
+def test_a_gguf_brings_its_own_tokenizer_and_template(smol, tmp_path):
+    save_gguf(tmp_path / "m.gguf", smol, ["Q4_0"], vocabulary=VOCABULARY)
+    (tmp_path / "tokenizer.json").write_text("another model's")
+    checkpoint, tokenizer = opened(tmp_path / "m.gguf")
+    messages = [{"role": "user", "content": "a  12 \n\n3, naïve 🍰<|im_end|>"}]
+    assert Prompts(tokenizer).chat(messages) == Prompts(smol).chat(messages)
+    assert 2 in checkpoint.stop_ids
+
+
+def test_a_bad_gguf_is_refused_by_name(smol, tmp_path):
+    save_gguf(path := tmp_path / "m.gguf", smol, ["Q4_0"], architecture="rwkv6")
+    with pytest.raises(CheckpointError, match="unknown architecture 'rwkv6'"):
+        opened(path)
+    for size in (path.stat().st_size - 100, 2000, 3, 0):
+        os.truncate(path, size)
+        with pytest.raises(CheckpointError, match="truncated"):
+            opened(path)

@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+from cake.checkpoint.locate import locate
+from tests.daemons import Site
+from tests.models import SMOL, save, tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct's folder, downloaded on first use."""
+    return locate(SMOL, lambda *progress: None)
+
+
+@pytest.fixture(scope="session")
+def tiny(smol, tmp_path_factory):
+    """A four-layer model that loads at once and never stops by itself."""
+    model = tiny_model(max_position_embeddings=8192, tie_word_embeddings=True)
+    return save(model, tmp_path_factory.mktemp("tiny"), smol)
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site

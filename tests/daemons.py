@@ -1,0 +1,161 @@
+"""Real daemons for tests. They listen on loopback only, and never use discovery."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+import openai
+import psutil
+
+from cake.ctl.client import Client
+from cake.net.identity import new_key
+from cake.service.control import CommandError
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(probe, seconds=120):
+    """Return `probe`'s first true result."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(CommandError, httpx.TransportError):
+            if result := probe():
+                return result
+        time.sleep(0.05)
+    raise AssertionError(f"not true within {seconds} s")
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Daemon:
+    def __init__(self, site, role, name, port, options, environment):
+        self.name, self.port, self.address = name, port, f"127.0.0.1:{port}"
+        self.state, self.socket = site.folder / name, site.folder / f"{name}.sock"
+        self._log, self.environment = site.folder / f"{name}.log", site.environment | environment
+        self._command = [BIN / f"cake-{role}", "--no-discovery", "--device=cpu", f"--name={name}"]
+        self._command += [
+            f"--state-dir={self.state}",
+            f"--socket={self.socket}",
+            *map(str, options),
+        ]
+        self.start()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def family(self):
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(10)
+
+    def log_text(self):
+        return self._log.read_text()
+
+    def logs(self):
+        return [json.loads(line) for line in self.log_text().splitlines()]
+
+    def errors(self):
+        return "\n".join(entry.get("error", "") for entry in self.logs())
+
+    def refusal(self):
+        """The exit status and the errors of a daemon that should not stay up."""
+        return self.process.wait(120), self.errors()
+
+    def status(self):
+        assert self.process.poll() is None, self.log_text()
+        return Client(self.socket).status()
+
+    def ctl(self, *arguments):
+        command = [BIN / "cakectl", "--socket", self.socket, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, env=self.environment)
+
+    def healthy(self):
+        eventually(lambda: not self.status()["problem"])
+        return self
+
+
+class Master(Daemon):
+    @property
+    def url(self):
+        return f"http://{self.address}"
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def model(self):
+        return self.status()["models"][0]
+
+    def node(self, name):
+        return next(node for node in self.status()["nodes"] if node["name"] == name)
+
+    def complete(self, prompt="Once upon a time", **options):
+        """Greedy unless told otherwise, and never ended by a stop id."""
+        options = {"temperature": 0, "max_tokens": 12, "ignore_eos": True} | options
+        stream = options.pop("stream", False)
+        result = self.client.completions.create(
+            model="m", prompt=prompt, stream=stream, extra_body=options
+        )
+        return result if stream else result.choices[0].text
+
+
+class Site:
+    """A folder, a key and the daemons that use them. Leaving the block kills them all."""
+
+    def __init__(self):
+        self._temporary = TemporaryDirectory(prefix="cake-")  # short enough for Unix sockets
+        self.folder, self.key, self.daemons = Path(self._temporary.name), new_key(), []
+        self.environment = {n: v for n, v in os.environ.items() if not n.startswith("CAKE_")}
+        self.environment["CAKE_CLUSTER_KEY"] = self.key
+        self.environment["XDG_RUNTIME_DIR"] = self.environment["XDG_STATE_HOME"] = str(self.folder)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for daemon in self.daemons:
+            daemon.process.kill()
+            daemon.process.wait()
+        self._temporary.cleanup()
+
+    def worker(self, name, *options, port=None, **environment):
+        port = port or free_port()
+        options = [f"--listen=127.0.0.1:{port}", *options]
+        self.daemons.append(Daemon(self, "worker", name, port, options, environment))
+        return self.daemons[-1]
+
+    def master(self, model, *options, workers=(), name="master", port=None, **environment):
+        port = port or free_port()
+        options = [f"--api=127.0.0.1:{port}", "--listen=127.0.0.1:0", *options]
+        if model:
+            options += [f"--model={model}", "--alias=m"]
+        if workers:
+            options += ["--workers", ",".join(worker.address for worker in workers)]
+        self.daemons.append(Master(self, "master", name, port, options, environment))
+        return self.daemons[-1]

@@ -1,0 +1,47 @@
+"""A stand-in for the Hugging Face hub on loopback, serving folders as repositories."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def hub(repositories, token):
+    """Yield its URL, and a list that records each file sent."""
+    sent = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            repository, _, rest = self.path[1:].partition("/resolve/")
+            folder, name = repositories.get(repository), rest.partition("/")[2]
+            if not folder or self.headers["Authorization"] != f"Bearer {token}":
+                return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+            if not (folder / name).is_file():
+                return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+            data = (folder / name).read_bytes()
+            self.answer(
+                200, {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": len(data)}
+            )
+            if self.command == "GET":
+                sent.append(name)
+                self.wfile.write(data)
+            return None
+
+        do_GET = do_HEAD
+
+        def answer(self, status, headers):
+            self.send_response(status)
+            for name, value in ({"X-Repo-Commit": "c" * 40, "Content-Length": 0} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", sent
+        finally:
+            server.shutdown()
