@@ -113,8 +113,8 @@ def test_attention_over_scattered_pages_in_ragged_steps(heads, dtype):
     rng = np.random.default_rng(6)
     tables = rng.permutation(60).reshape(3, 20).tolist()
     backends = Cpu(dtype), Reference("cpu", "float32")
-    caches = [backend.cache(heads, 60) for backend in backends]
-    caches[0][:] = 0xFF  # what an earlier sequence left behind: NaN in every type
+    caches = [backend.caches(heads, 2, 60)[1] for backend in backends]
+    caches[0].pages[:] = 0xFF  # what an earlier sequence left behind: NaN in every type
     starts = np.zeros(3, int)
     for counts in [(1, 33, 250), (1, 1, 40), (30, 1, 1), (1, 300, 270), (1, 1, 1)]:
         spans = [

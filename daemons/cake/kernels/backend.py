@@ -60,8 +60,8 @@ class Backend(Protocol):
     def matrix(self, weights: Sequence[Weight]) -> Any:
         """Load matrices that share an input as one, their outputs side by side."""
 
-    def cache(self, heads: Heads, pages: int) -> Any:
-        """Make one layer's KV pages."""
+    def caches(self, heads: Heads, layers: int, pages: int) -> Sequence[Any]:
+        """Make each layer's KV pages."""
 
     def batch(self, heads: Heads, spans: Sequence[Rows], turns: Array) -> Any:
         """Prepare a step for `attend`. `turns` is rope's [row, (cosine, sine), size / 2]."""

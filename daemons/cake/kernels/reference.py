@@ -74,9 +74,9 @@ class Reference:
     def matrix(self, weights: Sequence[Weight]) -> list[Matrix]:
         return [Matrix(weight, self.device) for weight in weights]
 
-    def cache(self, heads: Heads, pages: int) -> Tensor:
-        shape = (pages * PAGE, 2, heads.keys, heads.size)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def caches(self, heads: Heads, layers: int, pages: int) -> list[Tensor]:
+        shape = (layers, pages * PAGE, 2, heads.keys, heads.size)
+        return list(torch.empty(shape, dtype=self.dtype, device=self.device))
 
     def batch(self, heads: Heads, spans: Sequence[Rows], turns: Array) -> Batch:
         described, row = [], 0

@@ -3,12 +3,8 @@
 from typing import Any, NamedTuple
 
 from cake.checkpoint.spec import Spec
-from cake.kernels.backend import Backend, Buffer, Heads
+from cake.kernels.backend import Backend, Buffer
 from cake.model.weights import Weights
-
-
-def heads_of(spec: Spec) -> Heads:
-    return Heads(spec.heads, spec.key_heads, spec.head_size, spec.rope_interleaved)
 
 
 class Work(NamedTuple):
@@ -48,11 +44,10 @@ class Linear:
 
 
 class Block:
-    def __init__(self, ops: Backend, spec: Spec, weights: Weights, layer: int, pages: int) -> None:
-        self._ops, self._epsilon = ops, spec.norm_epsilon
+    def __init__(self, ops: Backend, spec: Spec, weights: Weights, layer: int, cache: Any) -> None:
+        self._ops, self._epsilon, self._cache = ops, spec.norm_epsilon, cache
         self._before_attention = weights.vector(f"{layer}.before_attention")
         self._qkv = Linear(ops, weights, layer, "query", "key", "value")
-        self._cache = ops.cache(heads_of(spec), pages)
         self._output = Linear(ops, weights, layer, "output")
         self._before_mlp = weights.vector(f"{layer}.before_mlp")
         self._gate_up = Linear(ops, weights, layer, "gate", "up")

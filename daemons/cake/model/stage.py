@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from cake.checkpoint.spec import Spec
-from cake.kernels.backend import Backend, Rows
+from cake.kernels.backend import Backend, Heads, Rows
 from cake.kernels.formats import Array
-from cake.model.block import Block, Work, heads_of
+from cake.model.block import Block, Work
 from cake.model.weights import Weights
 
 
@@ -16,13 +16,15 @@ class Stage:
         self, ops: Backend, spec: Spec, layers: range, weights: Weights, pages: int, rows: int
     ) -> None:
         """`rows` is the most tokens that one step may hold."""
-        self._ops, self._spec, self._heads = ops, spec, heads_of(spec)
+        self._ops, self._spec = ops, spec
+        self._heads = Heads(spec.heads, spec.key_heads, spec.head_size, spec.rope_interleaved)
         self._frequencies = np.array(spec.rope_frequencies, np.float32)
         self._work = Work.allocate(ops, spec, rows)
         self.is_first, self.is_last = layers.start == 0, layers.stop == spec.layers
         if self.is_first:
             self._embedding = weights.matrix("embedding")
-        self._blocks = [Block(ops, spec, weights, layer, pages) for layer in layers]
+        caches = zip(layers, ops.caches(self._heads, len(layers), pages), strict=True)
+        self._blocks = [Block(ops, spec, weights, layer, cache) for layer, cache in caches]
         if self.is_last:
             self._norm, self._head = weights.vector("norm"), weights.matrix("head")
             self._logits = ops.buffer(rows, spec.vocabulary)

@@ -1,11 +1,12 @@
 """Rope and paged attention.
 
-A layer's cache is [page, head, (keys, values)], and both parts are stored as dense panels, so
-the product that serves weights serves them too. Keys are one panel whose outputs are the page's
-32 tokens. Values are one panel for each 32 of the head's numbers, whose inputs are the tokens.
+A page holds [head, (keys, values)], and both parts are stored as dense panels, so the product
+that serves weights serves them too. Keys are one panel whose outputs are the page's 32 tokens.
+Values are one panel for each 32 of the head's numbers, whose inputs are the tokens.
 
 A task is up to TILE queries that share a key head. It walks the context in stretches and keeps
-a running softmax, so its scratch memory does not grow with the context.
+a running softmax, so its scratch memory does not grow with the context. While it reads a
+stretch's keys it prefetches the values, and while it reads those, the keys that come next.
 """
 
 from collections.abc import Sequence
@@ -33,47 +34,30 @@ from cake.kernels.formats import DENSE_BITS, Array
 
 TILE = 32
 STRETCH = 8 * PAGE
-_SCORE_STRIDE = 4 * STRETCH + LINE
+_SCORES = 4 * STRETCH + LINE  # bytes from one query's scores to the next's
 
-# What the compiled code knows about a step. Sizes are in numbers, and the rest are addresses.
-_STEP = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *(
-                "queries",
-                "key_heads",
-                "head_size",
-                "padded",
-                "interleaved",
-                "stored_bytes",
-                "operand_bytes",
-            ),
-            *(
-                "thread_bytes",
-                "store",
-                "prepare",
-                "multiply",
-                "turns",
-                "pages",
-                "qkv",
-                "cache",
-                "out",
-            ),
-        )
-    ]
-)
+# What the compiled code knows about a step.
+_SIZES = ("queries", "key_heads", "head_size", "padded", "interleaved", "span_count", "tile_count")
+_BYTES = ("stored_bytes", "operand_bytes", "thread_bytes")
+_ROUTINES = ("store", "prepare", "multiply")
+_TABLES = ("spans", "tiles", "pages", "turns")
+_LAYER = ("qkv", "out", "cache", "page_stride")
+_STEP = np.dtype([(name, np.int64) for name in _SIZES + _BYTES + _ROUTINES + _TABLES + _LAYER])
 
 
 class Batch(NamedTuple):
     step: Array
-    spans: Array  # [span, (row, start, count, index of its first page)]
-    tiles: Array  # [tile, (span, first query)], where a span's queries are [row, head in group]
-    turns: Array  # kept alive, like `pages`, because `step` holds its address
-    pages: Array
+    tables: tuple[Array, ...]  # kept alive, because `step` holds their addresses
     shapes: tuple[tuple[int, int], tuple[int, int]]  # of the input and the output
     highest_page: int
     scratch_bytes: int
+
+
+class Cache(NamedTuple):
+    """One layer's view of memory that is [page, layer], so that unused pages stay untouched."""
+
+    pages: Array
+    address: int
 
 
 def padded_size(heads: Heads) -> int:
@@ -85,68 +69,73 @@ def page_bytes(heads: Heads, kind: str) -> int:
 
 
 def describe(heads: Heads, spans: Sequence[Rows], turns: Array, kind: str, threads: int) -> Batch:
-    described, tiles, row = [], [], 0
-    table: list[int] = []
+    described = []  # row, start, count, index of its first page
+    tiles = []  # span, first query, where a span's queries are [row, head in group]
+    pages: list[int] = []
+    row = 0
     for index, span in enumerate(spans):
         assert 0 <= span.start < span.start + span.count <= len(span.pages) * PAGE
-        described.append((row, span.start, span.count, len(table)))
+        described.append((row, span.start, span.count, len(pages)))
         firsts = range(0, span.count * heads.queries // heads.keys, TILE)
         tiles += [(index, first) for first in reversed(firsts)]  # the longest first
-        table += span.pages
+        pages += span.pages
         row += span.count
-    assert min(table) >= 0
+    assert min(pages) >= 0
     assert turns.shape == (row, 2, heads.size // 2)
-    turns, pages = np.ascontiguousarray(turns, np.float32), np.array(table, np.int64)
-    form = form_for(kind, exact=False)
-    sizes = heads.queries, heads.keys, heads.size, padded_size(heads), heads.interleaved
-    widths = DENSE_BITS[kind] // 8, DENSE_BITS[form] // 8
-    routines = preparer(kind).address, preparer(form).address, multiplier(kind, form).address
-    addresses = turns.ctypes.data, pages.ctypes.data, 0, 0, 0
-    own = TILE * (3 * 4 * padded_size(heads) + 2 * _SCORE_STRIDE + 8)  # as `_attend` divides it
-    step = np.array([(*sizes, *widths, own, *routines, *addresses)], _STEP)
-    shapes = (row, (heads.queries + 2 * heads.keys) * heads.size), (row, heads.queries * heads.size)
-    scratch = LINE + threads * own
-    return Batch(
-        step, np.array(described), np.array(tiles), turns, pages, shapes, max(table), scratch
+    tables = *map(np.array, (described, tiles, pages)), np.ascontiguousarray(turns, np.float32)
+    form, size = form_for(kind, exact=False), padded_size(heads)
+    own = TILE * (3 * 4 * size + 2 * _SCORES + 8)  # as `_attend` divides it
+    fields = (
+        *(heads.queries, heads.keys, heads.size, size, heads.interleaved, len(spans), len(tiles)),
+        *(DENSE_BITS[kind] // 8, DENSE_BITS[form] // 8, own),
+        *(preparer(kind).address, preparer(form).address, multiplier(kind, form).address),
+        *(table.ctypes.data for table in tables),
+        *(0 for _ in _LAYER),
     )
+    shapes = (row, (heads.queries + 2 * heads.keys) * heads.size), (row, heads.queries * heads.size)
+    return Batch(np.array([fields], _STEP), tables, shapes, max(pages), LINE + threads * own)
 
 
 @driver
 def attend(
-    qkv: Array,
-    cache: Array,
-    out: Array,
-    steps: Array,
-    spans: Array,
-    tiles: Array,
-    scratch: Array,
-    threads: int,
+    qkv: Array, out: Array, cache: int, page_stride: int, steps: Array, scratch: Array, threads: int
 ) -> None:
-    steps[0].qkv, steps[0].cache, steps[0].out = address_of(qkv), address_of(cache), address_of(out)
-    keys, counter = steps[0].key_heads, address_of(scratch)
-    own = steps[0].thread_bytes
-    table, tile_table, span_count, tile_count = (
-        address_of(spans),
-        address_of(tiles),
-        len(spans),
-        len(tiles),
-    )
-    pointer(counter, np.int64)[0] = pointer(counter, np.int64)[1] = 0
+    steps[0].qkv, steps[0].out = address_of(qkv), address_of(out)
+    steps[0].cache, steps[0].page_stride = cache, page_stride
+    counters, own = address_of(scratch), steps[0].thread_bytes
+    pointer(counters, np.int64)[0] = pointer(counters, np.int64)[1] = 0
     for thread in prange(threads):
+        _store_share(steps[0], counters, counters + LINE + signed(thread) * own)
+    for thread in prange(threads):
+        _attend_share(steps[0], counters + 8, counters + LINE + signed(thread) * own, threads)
+
+
+@inner
+def _store_share(step: Any, counter: int, scratch: int) -> None:
+    task = take(counter)
+    while task < step.span_count * step.key_heads:
+        span, head = divmod(task, step.key_heads)
+        _store(step, pointer(step.spans + 32 * span, np.int64), head, scratch)
         task = take(counter)
-        while task < span_count * keys:
-            span = pointer(table + 32 * (task // keys), np.int64)
-            _store(steps[0], span, task % keys, counter + LINE + signed(thread) * own)
-            task = take(counter)
-    for thread in prange(threads):
-        task = take(counter + 8)
-        while task < tile_count * keys:
-            tile = pointer(tile_table + 16 * (task % tile_count), np.int64)
-            span = pointer(table + 32 * tile[0], np.int64)
-            _attend(
-                steps[0], span, tile[1], task // tile_count, counter + LINE + signed(thread) * own
-            )
-            task = take(counter + 8)
+
+
+@inner
+def _attend_share(step: Any, counter: int, scratch: int, threads: int) -> None:
+    """Claims each task one early, to prefetch for it, while there are plenty to go round."""
+    total, task = step.tile_count * step.key_heads, take(counter)
+    while task < total:
+        early = task + 2 * threads < total
+        following = take(counter) if early else task
+        _attend(step, task, min(following, total - 1), scratch)
+        task = following if early else take(counter)
+
+
+@inner
+def _task(step: Any, task: int) -> tuple[Any, int, int]:
+    """Its span, its first query and its key head."""
+    head, index = divmod(task, step.tile_count)
+    tile = pointer(step.tiles + 16 * index, np.int64)
+    return pointer(step.spans + 32 * tile[0], np.int64), tile[1], head
 
 
 @inner
@@ -159,8 +148,8 @@ def _head(step: Any, row: int, head: int) -> Any:
 @inner
 def _keys(step: Any, span: Any, position: int, head: int) -> Any:
     """The address of the keys of the page that holds `position`. Its values follow them."""
-    page = pointer(step.pages, np.int64)[span[3] + position // PAGE]
-    return step.cache + (page * step.key_heads + head) * 2 * PAGE * step.padded * step.stored_bytes
+    page = pointer(step.pages, np.int64)[span[3] + min(position, span[1] + span[2] - 1) // PAGE]
+    return step.cache + page * step.page_stride + head * 2 * PAGE * step.padded * step.stored_bytes
 
 
 @inner
@@ -168,9 +157,14 @@ def _rotate(step: Any, row: int, head: int, scale: Any, out: Any) -> None:
     """Write the pairs' first halves and then their second: any order serves a dot product."""
     half, x = step.head_size // 2, _head(step, row, head)
     turns = floats(step.turns + 8 * row * half)
-    stride, gap = (2, 1) if step.interleaved else (1, half)
+    if step.interleaved:
+        for i in range(half):
+            out[i], out[half + i] = x[2 * i], x[2 * i + 1]
+    else:
+        for i in range(2 * half):
+            out[i] = x[i]
     for i in range(half):
-        a, b = x[i * stride] * scale, x[i * stride + gap] * scale
+        a, b = out[i] * scale, out[half + i] * scale
         out[i] = a * turns[i] - b * turns[half + i]
         out[half + i] = b * turns[i] + a * turns[half + i]
     _fill(out, 2 * half, step.padded, 0)
@@ -201,27 +195,38 @@ def _store(step: Any, span: Any, head: int, scratch: int) -> None:
             line[index] = source[index]
         invoke(step.store, (scratch, stored, size))
         for first in range(0, size, PANEL):
-            panel = values + first * PAGE * width
-            if width == 4:
-                for lane in range(PANEL):
-                    floats(panel)[slot * PANEL + lane] = floats(stored)[first + lane]
-            else:
-                pairs = pointer(panel + 4 * PANEL * (slot // 2) + 2 * (slot % 2), np.int16)
-                for lane in range(PANEL):
-                    pairs[2 * lane] = pointer(stored, np.int16)[first + lane]
+            _store_values(values + first * PAGE * width, slot, stored + first * width, width)
 
 
 @inner
-def _soften(scores: Any, visible: int, width: int, running: Any, mixed: Any, size: int) -> None:
+def _store_values(panel: int, slot: int, stored: int, width: int) -> None:
+    if width == 4:
+        for lane in range(PANEL):
+            floats(panel)[slot * PANEL + lane] = floats(stored)[lane]
+    else:  # a word holds two tokens
+        pairs = pointer(panel + 4 * PANEL * (slot // 2) + 2 * (slot % 2), np.int16)
+        for lane in range(PANEL):
+            pairs[2 * lane] = pointer(stored, np.int16)[lane]
+
+
+@inner
+def _ordered(bits: Any) -> Any:
+    """Turns a float's bits into an integer that sorts as it does, and back."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@inner
+def _soften(address: int, visible: int, width: int, running: Any, mixed: Any, size: int) -> None:
     """Turn one query's scores into weights. `running` is its highest score and weight so far."""
-    peak = running[0]
-    for index in range(visible):
-        peak = max(peak, scores[index])
-    total = np.float32(0)
-    for index in range(visible):
+    scores, highest = floats(address), _ordered(np.float32(running[0]).view(np.int32))
+    _fill(scores, visible, width, -1e30)
+    for index in range(width):  # LLVM vectorises an integer maximum, but not a float one
+        highest = max(highest, _ordered(pointer(address, np.int32)[index]))
+    peak, total = np.int32(_ordered(highest)).view(np.float32), np.float32(0)
+    for index in range(width):
         scores[index] = exp(scores[index] - peak)
         total += scores[index]
-    _fill(scores, max(visible, 0), width, 0)
+    _fill(scores, visible, width, 0)
     if peak > running[0]:
         fade = exp(running[0] - peak)
         running[0], running[1] = peak, running[1] * fade
@@ -231,13 +236,16 @@ def _soften(scores: Any, visible: int, width: int, running: Any, mixed: Any, siz
 
 
 @inner
-def _attend(step: Any, span: Any, first: int, head: int, scratch: int) -> None:
+def _attend(step: Any, task: int, following: int, scratch: int) -> None:
+    (span, first, head), (next_span, _, next_head) = _task(step, task), _task(step, following)
     group, size = step.queries // step.key_heads, step.padded
     count, stride = min(TILE, span[2] * group - first), 4 * size
-    queries, mixed = scratch + TILE * stride, scratch + 2 * TILE * stride
-    scores = mixed + TILE * stride
-    weights = scores + TILE * _SCORE_STRIDE
-    running = weights + TILE * _SCORE_STRIDE
+    queries, mixed, scores = (
+        scratch + TILE * stride,
+        scratch + 2 * TILE * stride,
+        scratch + 3 * TILE * stride,
+    )
+    weights, running = scores + TILE * _SCORES, scores + 2 * TILE * _SCORES
     scale = np.float32(1 / np.sqrt(step.head_size))
     for query in range(count):
         row, member = divmod(first + query, group)
@@ -245,69 +253,40 @@ def _attend(step: Any, span: Any, first: int, head: int, scratch: int) -> None:
         invoke(step.prepare, (scratch, queries + query * stride, size))
         floats(running)[2 * query], floats(running)[2 * query + 1] = -1e30, 0
     _fill(floats(mixed), 0, count * size, 0)
+
     end, half = span[1] + (first + count - 1) // group + 1, PAGE * size * step.stored_bytes
     for base in range(0, end, STRETCH):
         width = min(STRETCH, (end - base + PAGE - 1) // PAGE * PAGE)
         for token in range(0, width, PAGE):
-            keys = _keys(step, span, base + token, head)
-            ahead = (
-                _keys(step, span, base + token + PAGE, head)
-                if token + PAGE < width
-                else _keys(step, span, base, head) + half
-            )
-            invoke(
-                step.multiply,
-                (
-                    keys,
-                    size,
-                    queries,
-                    stride,
-                    scores + 4 * token,
-                    _SCORE_STRIDE,
-                    count,
-                    False,
-                    ahead,
-                ),
-            )
+            keys, y = _keys(step, span, base + token, head), scores + 4 * token
+            invoke(step.multiply, (keys, size, queries, stride, y, _SCORES, count, 0, keys + half))
         for query in range(count):
-            line = query * _SCORE_STRIDE
-            visible = min(width, span[1] + (first + query) // group + 1 - base)
-            _soften(
-                floats(scores + line),
-                visible,
-                width,
-                floats(running + 8 * query),
-                floats(mixed + query * stride),
-                size,
-            )
-            invoke(step.prepare, (scores + line, weights + line, width))
+            line, own = scores + query * _SCORES, floats(mixed + query * stride)
+            visible = max(0, span[1] + (first + query) // group + 1 - base)
+            _soften(line, visible, width, floats(running + 8 * query), own, size)
+            invoke(step.prepare, (line, weights + query * _SCORES, width))
         for token in range(0, width, PAGE):
-            values = _keys(step, span, base + token, head) + half
-            ahead = _keys(step, span, min(base + token + PAGE, end - 1), head) + (
-                half if token + PAGE < width else 0
+            if base + STRETCH + token < end:
+                ahead = _keys(step, span, base + STRETCH + token, head)
+            else:
+                ahead = _keys(step, next_span, token, next_head)
+            values, x = (
+                _keys(step, span, base + token, head) + half,
+                weights + token * step.operand_bytes,
             )
-            x = weights + token * step.operand_bytes
             for lane in range(0, size, PANEL):
-                offset = lane * PAGE * step.stored_bytes
+                skip, y = lane * PAGE * step.stored_bytes, mixed + 4 * lane
                 invoke(
                     step.multiply,
-                    (
-                        values + offset,
-                        PAGE,
-                        x,
-                        _SCORE_STRIDE,
-                        mixed + 4 * lane,
-                        stride,
-                        count,
-                        True,
-                        ahead + offset,
-                    ),
+                    (values + skip, PAGE, x, _SCORES, y, stride, count, 1, ahead + skip),
                 )
+
     for query in range(count):
         row, member = divmod(first + query, group)
-        out = floats(
-            step.out + 4 * ((span[0] + row) * step.queries + head * group + member) * step.head_size
+        place = (span[0] + row) * step.queries + head * group + member
+        out, share = (
+            floats(step.out + 4 * place * step.head_size),
+            1 / floats(running)[2 * query + 1],
         )
-        share = np.float32(1) / floats(running)[2 * query + 1]
         for index in range(step.head_size):
-            out[index] = floats(mixed)[query * size + index] * share
+            out[index] = floats(mixed)[query * size + index] * np.float32(share)

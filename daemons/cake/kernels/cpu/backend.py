@@ -64,8 +64,10 @@ class Cpu:
             for job in jobs:
                 job.result()
 
-    def cache(self, heads: Heads, pages: int) -> Array:
-        return reserve(pages * attention.page_bytes(heads, self._kv_kind)).reshape(pages, -1)
+    def caches(self, heads: Heads, layers: int, pages: int) -> list[attention.Cache]:
+        size = pages * layers * attention.page_bytes(heads, self._kv_kind)
+        views = reserve(size, huge_pages=True).reshape(pages, layers, -1).swapaxes(0, 1)
+        return [attention.Cache(view, view.ctypes.data) for view in views]
 
     def batch(self, heads: Heads, spans: Sequence[Rows], turns: Array) -> attention.Batch:
         return attention.describe(heads, spans, turns, self._kv_kind, self._threads)
@@ -90,10 +92,10 @@ class Cpu:
         assert x.shape == (len(out), 2 * out.shape[1])
         rowwise.gate(x, out)
 
-    def attend(self, qkv: Array, cache: Array, batch: attention.Batch, out: Array) -> None:
+    def attend(
+        self, qkv: Array, cache: attention.Cache, batch: attention.Batch, out: Array
+    ) -> None:
         assert (qkv.shape, out.shape) == batch.shapes
-        assert batch.highest_page < len(cache)
-        scratch = self._room(batch.scratch_bytes)
-        attention.attend(
-            qkv, cache, out, batch.step, batch.spans, batch.tiles, scratch, self._threads
-        )
+        assert batch.highest_page < len(cache.pages)
+        stride, scratch = cache.pages.strides[0], self._room(batch.scratch_bytes)
+        attention.attend(qkv, out, cache.address, stride, batch.step, scratch, self._threads)

@@ -23,7 +23,7 @@ from cake.kernels.cpu.panel import PANEL, WORD, multiplier, panel_bytes, rows_at
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
 
 SERIAL_ROWS = 8  # fewer rows than this are not worth waking the other threads for
-_LEAD = 3072  # bytes by which prefetching leads when one pass over a panel serves all rows
+_LEAD = 8192  # bytes by which prefetching leads when one pass over a panel serves all rows
 
 
 class Panels:

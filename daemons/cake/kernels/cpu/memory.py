@@ -9,10 +9,11 @@ from cake.kernels.cpu.jit import LINE
 from cake.kernels.formats import Array
 
 _SLAB = 1 << 30
+_NO_RESERVE = 0x4000  # MAP_NORESERVE, which Python names only from 3.13
 
 
 def reserve(size: int, huge_pages: bool = False) -> Array:
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if huge_pages:
         with suppress(AttributeError, OSError):  # only some Linux kernels have them
             memory.madvise(mmap.MADV_HUGEPAGE)
