@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from cake.checkpoint.locate import locate
 from tests.daemons import Site
+from tests.lan import open_lan
 from tests.models import SMOL, save, tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -26,3 +27,16 @@ def tiny(smol, tmp_path_factory):
 def site():
     with Site() as site:
         yield site
+
+
+@pytest.fixture
+def lan():
+    with open_lan() as lan:
+        yield lan
+
+
+@pytest.fixture
+def home(lan):
+    """The master's host, from which the test itself connects."""
+    with lan.host().entered() as host:
+        yield host

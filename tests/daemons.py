@@ -1,4 +1,4 @@
-"""Real daemons for tests. They listen on loopback only, and never use discovery."""
+"""Real daemons for tests. Each is on loopback without discovery, or on a host in a namespace."""
 
 import json
 import os
@@ -19,6 +19,8 @@ from cake.net.identity import new_key
 from cake.service.control import CommandError
 
 BIN = Path(sys.executable).parent
+SPEEDS = "speeds-v1.json"
+_speeds = {}  # what earlier tests' daemons measured, which saves later ones the time
 
 
 def free_port():
@@ -44,16 +46,19 @@ def is_alive(process):
 
 
 class Daemon:
-    def __init__(self, site, role, name, port, options, environment):
-        self.name, self.port, self.address = name, port, f"127.0.0.1:{port}"
+    def __init__(self, site, role, name, port, host, options, environment):
+        self.name, self.port, self.host, self.address = name, port, host, f"127.0.0.1:{port}"
         self.state, self.socket = site.folder / name, site.folder / f"{name}.sock"
         self._log, self.environment = site.folder / f"{name}.log", site.environment | environment
-        self._command = [BIN / f"cake-{role}", "--no-discovery", "--device=cpu", f"--name={name}"]
-        self._command += [
-            f"--state-dir={self.state}",
-            f"--socket={self.socket}",
-            *map(str, options),
-        ]
+        program = (
+            [*host.prefix, BIN / f"cake-{role}"]
+            if host
+            else [BIN / f"cake-{role}", "--no-discovery"]
+        )
+        places = [f"--state-dir={self.state}", f"--socket={self.socket}"]
+        self._command = [*program, "--device=cpu", f"--name={name}", *places, *map(str, options)]
+        self.state.mkdir(exist_ok=True)
+        (self.state / SPEEDS).write_text(json.dumps(_speeds))
         self.start()
 
     def start(self):
@@ -140,22 +145,33 @@ class Site:
 
     def __exit__(self, *error):
         for daemon in self.daemons:
-            daemon.process.kill()
+            with suppress(psutil.NoSuchProcess):
+                for process in daemon.family() if daemon.process.poll() is None else ():
+                    process.kill()
             daemon.process.wait()
+            print(f"--- {daemon.name}\n{daemon.log_text()}")
+            for device, speeds in json.loads((daemon.state / SPEEDS).read_text()).items():
+                _speeds.setdefault(device, speeds)["rates"] |= speeds["rates"]
         self._temporary.cleanup()
 
-    def worker(self, name, *options, port=None, **environment):
-        port = port or free_port()
-        options = [f"--listen=127.0.0.1:{port}", *options]
-        self.daemons.append(Daemon(self, "worker", name, port, options, environment))
+    def worker(self, name, *options, port=None, host=None, **environment):
+        port = port or (10128 if host else free_port())
+        options = [f"--listen={'0.0.0.0' if host else '127.0.0.1'}:{port}", *options]
+        self.daemons.append(Daemon(self, "worker", name, port, host, options, environment))
         return self.daemons[-1]
 
-    def master(self, model, *options, workers=(), name="master", port=None, **environment):
+    def master(
+        self, model, *options, workers=(), name="master", port=None, host=None, **environment
+    ):
         port = port or free_port()
-        options = [f"--api=127.0.0.1:{port}", "--listen=127.0.0.1:0", *options]
+        options = [
+            f"--api=127.0.0.1:{port}",
+            f"--listen={'0.0.0.0' if host else '127.0.0.1'}:0",
+            *options,
+        ]
         if model:
             options += [f"--model={model}", "--alias=m"]
         if workers:
             options += ["--workers", ",".join(worker.address for worker in workers)]
-        self.daemons.append(Master(self, "master", name, port, options, environment))
+        self.daemons.append(Master(self, "master", name, port, host, options, environment))
         return self.daemons[-1]

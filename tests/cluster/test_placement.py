@@ -1,30 +1,160 @@
+import random
+import time
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.cluster.placement import PlanError, Slot, choose_context, default_pool, proportional
+from cake.cluster.costs import ATTENTION, Demand, Part, Slot
+from cake.cluster.placement import PlanError, ShortfallError, Wish, make_plan, remaining
+from cake.cluster.standing import Standing
+
+MIB = 1 << 20
+AUTO, PROPORTIONAL = Wish("auto", 32), Wish("proportional", 32)
 
 
-def slots(*speeds):
-    return [Slot(f"n{index}", "cpu", speed, 4000) for index, speed in enumerate(speeds)]
+def model(layers=32, sizes=None, context=8192):
+    """With the defaults, about 3 GiB of weights and 1 GiB of KV for each context."""
+    parts = tuple(Part(size * MIB, {"Q8_0": size * MIB}) for size in sizes or [100] * layers)
+    head = Part(60 * MIB, {"Q8_0": 60 * MIB})
+    return Demand(parts, head, 60 * MIB, True, context, 2048, 4096, 4, 8192, 100_000, 200_000)
 
 
-@given(st.integers(1, 128), st.lists(st.floats(0.01, 100), min_size=1, max_size=10))
-def test_a_plan_covers_every_layer_once_and_uses_every_node_that_it_can(layers, speeds):
-    plan = proportional(layers, slots(*speeds))
-    assert [layer for stage in plan for layer in stage.layers] == list(range(layers))
-    assert len(plan) == min(layers, len(speeds))
+def slot(name, speed=1.0, memory=64_000, pool=None, **changes):
+    rates = dict.fromkeys(("Q8_0", ATTENTION), (40e9 * speed, 400e9 * speed))
+    sizes = memory * MIB, pool or name, memory * MIB
+    return replace(Slot(name, "cpu", *sizes, 0, speed, rates, 1e-3, 1e8), **changes)
 
 
-def test_layers_follow_speed():
-    assert [len(stage.layers) for stage in proportional(30, slots(10, 30, 10))] == [6, 18, 6]
+def counts(plan):
+    return {stage.slot.node: len(stage.layers) for stage in plan.stages}
+
+
+NODES = st.lists(
+    st.tuples(st.floats(0.1, 50), st.integers(0, 3000), st.integers(0, 5)), min_size=1, max_size=8
+)
+
+
+@given(
+    st.lists(st.integers(20, 200), min_size=1, max_size=40),
+    NODES,
+    st.sampled_from([AUTO, PROPORTIONAL]),
+)
+def test_a_plan_covers_every_layer_once_and_fits_or_the_refusal_is_true(sizes, nodes, wish):
+    demand = model(sizes=sizes)
+    slots = [
+        slot(
+            f"n{i}", speed, memory, f"host{host}", pool_memory=(host + 1) * 900 * MIB, overhead=MIB
+        )
+        for i, (speed, memory, host) in enumerate(nodes)
+    ]
+    try:
+        plan = make_plan(demand, wish, slots)
+    except ShortfallError as error:
+        if context := str(error).partition("--context ")[2].split()[:1]:
+            make_plan(demand, replace(wish, context=int(context[0])), slots)
+        with pytest.raises(ShortfallError):
+            make_plan(demand, PROPORTIONAL if wish is AUTO else AUTO, slots)
+        return
+    assert [layer for stage in plan.stages for layer in stage.layers] == list(range(len(sizes)))
+    assert plan.context <= plan.kv_tokens <= 8 * plan.context
+    for stage in plan.stages:
+        assert stage.need.weights >= sum(sizes[layer] for layer in stage.layers) * MIB
+        assert stage.need.kv == len(stage.layers) * plan.kv_tokens * 4096
+    assert all(left.memory >= 0 and left.pool_memory >= 0 for left in remaining(slots, plan.stages))
+
+
+def test_proportional():
+    nodes = [slot("master", 10, local=True), slot("fast", 30), slot("slow", 10)]
+    plan = make_plan(model(), PROPORTIONAL, nodes)
+    assert list(counts(plan).items()) == [("fast", 20), ("master", 6), ("slow", 6)]
+    capped = [nodes[0], slot("fast", 30, memory=1400), nodes[2]]
+    assert counts(make_plan(model(), PROPORTIONAL, capped)) == {
+        "fast": 10,
+        "master": 11,
+        "slow": 11,
+    }
+    unknown = [replace(node, tflops=0) for node in nodes]
+    assert counts(make_plan(model(), PROPORTIONAL, unknown)) == {"master": 16, "fast": 8, "slow": 8}
+
+
+def test_auto_uses_equal_machines_and_a_slow_one_only_for_its_memory():
+    equal = [slot(name, speed) for name, speed in zip("abcd", (1, 1.02, 0.99, 1), strict=True)]
+    assert list(counts(make_plan(model(), AUTO, equal)).values()) == [8] * 4
+    assert counts(make_plan(model(), AUTO, [slot("slow", 0.5), slot("fast")])) == {"fast": 32}
+    tight = [slot("slow", 0.1), slot("fast", memory=4000)]
+    assert counts(make_plan(model(), AUTO, tight)) == {"fast": 29, "slow": 3}
+    distant = [slot("near"), slot("far", round_trip=0.3)]
+    assert counts(make_plan(model(), AUTO, distant)) == {"near": 32}
+
+
+def test_each_card_of_a_node_can_hold_a_stage():
+    cards = [slot("rig", 50, 3000, f"GPU-{n}", device=f"cuda:{n}") for n in range(2)]
+    assert [stage.slot.device for stage in make_plan(model(), AUTO, cards).stages] == [
+        "cuda:0",
+        "cuda:1",
+    ]
+
+
+def test_memory_that_workers_share_counts_once():
+    assert len(make_plan(model(), AUTO, [slot(name, memory=2500) for name in "ab"]).stages) == 2
+    with pytest.raises(ShortfallError, match="the nodes offer 2500 MiB"):
+        make_plan(model(), AUTO, [slot(name, memory=2500, pool="host") for name in "ab"])
+
+
+def test_room_for_the_weights_but_not_the_context():
+    nodes, demand = [slot(name, memory=1745) for name in "ab"], model(context=131072)
+    wish = replace(AUTO, context=32768, smaller={"--quantize q4_0": model(sizes=[1] * 32)})
+    with pytest.raises(ShortfallError, match=r"short by 39\d\d MiB.* --context 1\d\d\d or more"):
+        make_plan(demand, wish, nodes)
+    assert make_plan(demand, AUTO, nodes).context == 1024
 
 
 def test_context_and_pool():
-    assert choose_context(131072, None, None) == 32768
-    assert choose_context(8192, None, 1000) == 1000
-    for asked in [(9000, None), (2000, 1000)]:
-        with pytest.raises(PlanError, match=str(asked[0])):
-            choose_context(8192, *asked)
-    plan = proportional(2, slots(1, 1))
-    assert [default_pool(plan, context, 10) for context in (5, 50, 500)] == [40, 100, 500]
+    def chosen(memory, **asked):
+        plan = make_plan(model(context=131072), replace(AUTO, **asked), [slot("a", memory=memory)])
+        return plan.context, plan.kv_tokens
+
+    assert chosen(200_000) == (32768, 8 * 32768)
+    assert chosen(32_000) == (32768, 64_000)
+    assert chosen(8000) == (32768, 32768)
+    assert chosen(8000, kv_tokens=1000) == (1000, 1024)
+    for asked in [{"context": 200_000}, {"context": 2000, "kv_tokens": 1000}]:
+        with pytest.raises(PlanError, match=f"--context (of )?{asked['context']}"):
+            chosen(8000, **asked)
+
+
+def test_only_a_clearly_better_plan_is_worth_a_move():
+    def plan(*speeds):
+        return make_plan(model(), AUTO, [slot(str(i), speed) for i, speed in enumerate(speeds)])
+
+    assert plan(1, 1).beats(plan(1))
+    assert plan(2).beats(plan(1))
+    assert not plan(1.1).beats(plan(1))
+    assert not plan(*[1] * 8).beats(plan(*[1] * 7))
+
+
+def test_fifty_nodes_and_128_layers():
+    rng = random.Random(0)
+    nodes = [slot(str(n), rng.uniform(1, 1.4), rng.randint(500, 4000)) for n in range(50)]
+    start = time.process_time()
+    plan = make_plan(model(128), AUTO, nodes)
+    print(f"planned in {time.process_time() - start:.2f} s")
+    assert sum(counts(plan).values()) == 128
+
+
+def test_a_node_that_keeps_failing_is_left_out_for_longer_each_time():
+    standing = Standing()
+    standing.blame("a", 0, lasting=False)
+    assert standing.is_good("a", 0)
+    standing.blame("a", 10, lasting=False)
+    standing.blame("b", 10, lasting=True)
+    assert [standing.is_good(node, now) for node in "ab" for now in (39, 69, 70)] == [
+        False,
+        False,
+        True,
+        False,
+        True,
+        True,
+    ]

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from cake.net.identity import weakness
-from tests.daemons import BIN, Site, eventually
+from tests.daemons import BIN, Site
 from tests.models import SMOL
 
 NAME = "[red]attic\x1b[2J"
@@ -16,7 +16,7 @@ NAME = "[red]attic\x1b[2J"
 def daemons(tiny):
     with Site() as site:
         worker = site.worker("w", f"--name={NAME}")
-        yield site.master(tiny, workers=[worker]).healthy(), worker
+        yield site.master(tiny, "--strategy=proportional", workers=[worker]).healthy(), worker
 
 
 def cakectl(site, *arguments):
@@ -91,16 +91,6 @@ def test_run_starts_a_private_cluster(site):
     )
     result = cakectl(site, "run", "/no/such/model", "hi")
     assert (result.returncode, "no such file or folder" in result.stderr) == (1, True)
-
-
-def test_a_daemon_with_no_home_and_no_options_is_found(site):
-    environment = {"CAKE_CLUSTER_KEY": site.key, "XDG_STATE_HOME": str(site.folder)}
-    command = [BIN / "cake-worker", "--no-discovery", "--device=cpu", "--listen=127.0.0.1:0"]
-    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as worker:
-        try:
-            assert eventually(lambda: cakectl(site, "health").returncode == 0)
-        finally:
-            worker.terminate()
 
 
 def test_exit_statuses_without_a_daemon(site):

@@ -55,7 +55,9 @@ def test_children_die_with_a_killed_master_and_its_socket_is_taken_over(site, ti
 
 def test_a_stream_survives_a_killed_stage_and_a_killed_worker(site, tiny):
     worker = site.worker("w")
-    master = site.master(tiny, "--dtype=float32", workers=[worker]).healthy()
+    master = site.master(
+        tiny, "--dtype=float32", "--strategy=proportional", workers=[worker]
+    ).healthy()
     options = {"max_tokens": 1000, "temperature": 1, "seed": 5}
     expected = master.complete(**options)
     for pid in (lambda: worker.status()["stages"][0]["pid"], lambda: worker.process.pid):
@@ -78,7 +80,7 @@ def test_a_stream_that_cannot_go_on_ends_with_an_error(site, tiny):
 def test_the_plan_waits_for_a_late_worker_but_not_for_ever(site, tiny):
     late = site.worker("late").healthy()
     late.stop()
-    master = site.master(tiny, workers=[late])
+    master = site.master(tiny, "--strategy=proportional", workers=[late])
     eventually(
         lambda: (
             master.node("master")["state"] == "up"

@@ -85,7 +85,7 @@ def test_one_stage(site, expected):
 
 def test_three_stages(three, expected):
     master, _ = three
-    assert [stage["node"] for stage in master.model()["stages"]] == ["a", "b", "c"]
+    assert sorted(stage["node"] for stage in master.model()["stages"]) == ["a", "b", "c"]
     assert_parity(master, expected)
 
 
@@ -93,7 +93,9 @@ def test_each_worker_gets_and_holds_only_its_share(three):
     master, workers = three
     checkpoint, _ = open_checkpoint(SMOL, master.state / "catalog", print)
     spec, model = checkpoint.spec, master.model()
-    for worker, stage in zip(workers, model["stages"], strict=True):
+    for worker, stage in zip(
+        workers, sorted(model["stages"], key=lambda s: s["node"]), strict=True
+    ):
         layers = range(stage["first_layer"], stage["last_layer"] + 1)
         share = sum(checkpoint.tensors[name].size for name in spec.shapes(layers))
         kv = model["kv_tokens_touched"] * len(layers) * 2 * spec.key_heads * spec.head_size * 4

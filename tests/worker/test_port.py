@@ -9,7 +9,7 @@ import pytest
 
 from cake.net.identity import Identity, new_key, stretch
 from cake.wire import frames
-from cake.wire.messages import Assign, Blob, Hello
+from cake.wire.messages import Assign, Hello
 from tests.daemons import Site, eventually
 
 
@@ -77,6 +77,7 @@ def test_a_client_that_skips_checking_still_needs_the_key(worker):
 )
 def test_a_bad_frame(served, worker, data, error):
     with secured(worker, Identity(stretch(served[0].key)).client) as connection:
+        connection.recv(1000)
         connection.sendall(data)
     assert logged(worker, error)
 
@@ -86,26 +87,14 @@ def test_a_bad_frame(served, worker, data, error):
     [
         (Hello("second", "s"), b"already serves the master 'master'"),
         (
-            Assign(
-                "s",
-                bytes(16),
-                "m",
-                "0" * 64,
-                {},
-                0,
-                0,
-                {"x": Blob("0" * 64, 1, "F32", (1,))},
-                "cpu",
-                "float32",
-                1,
-                1,
-            ),
+            Assign("s", bytes(16), "m", "0" * 64, {}, 0, 0, {}, "cpu", "float32", 1, 1, 1, True),
             b"not from this worker's master",
         ),
     ],
 )
 def test_a_second_master(served, worker, message, reason):
     with secured(worker, Identity(stretch(served[0].key)).client) as connection:
+        assert b"Welcome" in connection.recv(1000)
         connection.sendall(frames.encode(message))
         assert reason in connection.recv(1000)
 

@@ -4,9 +4,10 @@ A description is keyed by FORMAT and by the name, size and times of every file, 
 or a newer cake simply makes a new one. Deleting the catalog loses nothing.
 """
 
+import json
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,10 +16,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from cake.checkpoint import content, folder
 from cake.checkpoint.locate import Progress, locate
-from cake.checkpoint.spec import KINDS, CheckpointError, Contents, Spec, Tensor
+from cake.checkpoint.quantize import convert, quantized
+from cake.checkpoint.spec import DENSE_KINDS, KINDS, CheckpointError, Contents, Spec, Tensor
 
 FORMAT = 1
-_DESCRIPTION = "checkpoint.json"
+_DESCRIPTION, _SOURCES, _QUANTIZED = "checkpoint.json", "sources.json", "quantized.bin"
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,26 @@ class Checkpoint:
         return blake3(repr((self.spec, sorted(self.digests.items()))).encode()).hexdigest()
 
 
-def open_checkpoint(model: str, catalog: Path, progress: Progress) -> tuple[Checkpoint, Path]:
+def open_checkpoint(
+    model: str, catalog: Path, progress: Progress, quantize: str | None = None
+) -> tuple[Checkpoint, Path]:
     """Return the description and the folder that holds its tokenizer."""
     try:
         path = locate(model, progress)
-        entry = catalog / _key(folder.files(path) if path.is_dir() else [path])
+        files = folder.files(path) if path.is_dir() else [path]
+        entry = catalog / (_key(files) + (f"-{quantize}" if quantize else ""))
         adapter = TypeAdapter(Checkpoint)
         with suppress(FileNotFoundError, ValidationError):
             return adapter.validate_json((entry / _DESCRIPTION).read_bytes()), entry
         shutil.rmtree(entry, ignore_errors=True)
         catalog.mkdir(parents=True, exist_ok=True)
+        prune(catalog)
         with TemporaryDirectory(dir=catalog) as work:
             draft = Path(work) / "entry"
             checkpoint = _describe(path, draft, progress)
+            if quantize:
+                checkpoint = _quantize(checkpoint, quantize, draft, entry, progress)
+            (draft / _SOURCES).write_text(json.dumps([str(file) for file in files]))
             (draft / _DESCRIPTION).write_bytes(adapter.dump_json(checkpoint))
             with suppress(OSError):  # another process got there first
                 draft.rename(entry)
@@ -55,6 +64,15 @@ def open_checkpoint(model: str, catalog: Path, progress: Progress) -> tuple[Chec
         raise CheckpointError(f"cannot serve {model}: {error}") from None
     except Exception as error:  # the libraries that parse these files raise every type
         raise CheckpointError(f"cannot read {model}: {type(error).__name__}: {error}") from error
+
+
+def prune(catalog: Path) -> None:
+    """Drop the entries whose model has changed or gone."""
+    for sources in catalog.glob(f"v*/{_SOURCES}"):
+        with suppress(CheckpointError, OSError, ValueError):
+            if sources.parent.name.startswith(_key([*map(Path, json.loads(sources.read_text()))])):
+                continue
+        shutil.rmtree(sources.parent, ignore_errors=True)
 
 
 def _key(paths: list[Path]) -> str:
@@ -80,6 +98,31 @@ def _describe(path: Path, tokenizer_folder: Path, progress: Progress) -> Checkpo
     return Checkpoint(contents.spec, tensors, named, contents.stop_ids, contents.sampling)
 
 
+def _quantize(
+    checkpoint: Checkpoint, choice: str, draft: Path, entry: Path, progress: Progress
+) -> Checkpoint:
+    """Write the smaller tensors into `draft`, and describe them where they will be, in `entry`."""
+    tensors, digests = dict(checkpoint.tensors), dict(checkpoint.digests)
+    targets = {t: quantized(name, t, choice) for name, t in tensors.items()}
+    targets = {source: target for source, target in targets.items() if target != source}
+    if not targets:
+        raise CheckpointError("it is already quantised; leave out --quantize")
+    total = sum(target.size for target in targets.values())
+    with (draft / _QUANTIZED).open("wb") as file:
+        for source, target in targets.items():
+            placed, hasher = (
+                replace(target, path=str(entry / _QUANTIZED), offset=file.tell()),
+                blake3(),
+            )
+            for piece in convert(source, target.kind):
+                hasher.update(piece)
+                file.write(piece)
+                progress("quantising", file.tell(), total)
+            for name in [name for name, tensor in tensors.items() if tensor == source]:
+                tensors[name], digests[name] = placed, hasher.hexdigest()
+    return replace(checkpoint, tensors=tensors, digests=digests)
+
+
 def _match(contents: Contents) -> dict[str, Tensor]:
     """Every tensor under our name for it. Nothing may be missing, left over or misshapen."""
     tensors = {}
@@ -89,7 +132,7 @@ def _match(contents: Contents) -> dict[str, Tensor]:
             raise CheckpointError(f"tensor {stored} is missing")
         if tensor.shape != shape:
             raise CheckpointError(f"tensor {stored} has shape {tensor.shape}, expected {shape}")
-        if tensor.kind not in (KINDS if len(shape) == 2 else KINDS[:3]):
+        if tensor.kind not in (KINDS if len(shape) == 2 else DENSE_KINDS):
             raise CheckpointError(
                 f"tensor {stored} has unsupported type {tensor.kind}; cake reads {', '.join(KINDS)}"
             )

@@ -32,8 +32,8 @@ def locate(model: str, progress: Progress) -> Path:
         raise CheckpointError(f"{file!r} is not a GGUF file name; use REPO:FILE.gguf")
     try:
         if file:
-            return _cached(repo, file) or _download(repo, file, None, progress)
-        return _cached_folder(repo) or _download_folder(repo, progress)
+            return cached(repo, file) or _download(repo, file, None, progress)
+        return cached_folder(repo) or _download_folder(repo, progress)
     except errors.GatedRepoError:
         raise CheckpointError(
             "the repository is gated; accept its terms and set HF_TOKEN"
@@ -46,13 +46,13 @@ def locate(model: str, progress: Progress) -> Path:
         raise CheckpointError(f"no such folder, and the hub did not supply it: {error}") from None
 
 
-def _cached(repo: str, file: str) -> Path | None:
+def cached(repo: str, file: str) -> Path | None:
     found = try_to_load_from_cache(repo, file)
     return Path(found) if isinstance(found, str) else None
 
 
-def _cached_folder(repo: str) -> Path | None:
-    config = _cached(repo, folder.CONFIG)
+def cached_folder(repo: str) -> Path | None:
+    config = cached(repo, folder.CONFIG)
     if config and all(path.exists() for path in folder.files(config.parent)):
         return config.parent
     return None

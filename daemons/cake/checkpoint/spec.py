@@ -6,7 +6,8 @@ tied embeddings lists the same stored tensor under both "embedding" and "head".
 
 from dataclasses import dataclass
 
-KINDS = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K")
+DENSE_KINDS = ("F32", "F16", "BF16")
+KINDS = (*DENSE_KINDS, "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K")
 
 Shape = tuple[int, ...]
 

@@ -1,60 +1,189 @@
-"""Splitting a model's layers over devices. A plan is contiguous and covers every layer once."""
+"""A whole plan: the stages, the context and the KV pool, or a refusal that says what would fit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
-_LONGEST_DEFAULT_CONTEXT = 32_768
+from cake.cluster.costs import Clock, Demand, Placed, Prediction, Slot, predict
+from cake.cluster.strategies import STRATEGIES, Job, fits
+
+_DEFAULT_CONTEXTS = (32_768, 16_384, 8192, 4096, 2048, 1024)  # the first that fits
 _CONTEXTS_IN_POOL = 8
+_HEADROOM = 0.1  # of each device, which a default pool leaves free
 
 
 class PlanError(Exception):
     """What was asked for cannot be done. The message says why, for the user."""
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A device that can hold a stage."""
-
-    node: str
-    device: str
-    tflops: float
-    memory: int
+class ShortfallError(PlanError):
+    """It could be done with more memory."""
 
 
 @dataclass(frozen=True)
-class Placed:
-    slot: Slot
+class Pin:
+    """These layers go on these nodes, or with none named, on any."""
+
     layers: range
+    nodes: frozenset[str] = frozenset()
+    device: str | None = None
 
 
-def proportional(layers: int, slots: Sequence[Slot]) -> list[Placed]:
-    """Layers in proportion to speed, and at least one for each device while they last.
+@dataclass(frozen=True)
+class Wish:
+    strategy: str
+    page: int  # tokens
+    context: int | None = None
+    kv_tokens: int | None = None
+    pins: tuple[Pin, ...] = ()  # which cover every layer once, if there are any
+    smaller: Mapping[str, Demand] = field(default_factory=dict)  # by the option that gives it
 
-    Stages keep the order of `slots`, so that a little noise in the speeds moves few weights.
-    """
-    counts = [0] * len(slots)
-    for _ in range(layers):  # Sainte-Laguë's method, which favours neither large nor small
-        best = max(
-            range(len(slots)), key=lambda i: (not counts[i], slots[i].tflops / (2 * counts[i] + 1))
+    def pool(self, context: int) -> int:
+        return -(-(self.kv_tokens or context) // self.page) * self.page
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: tuple[Placed, ...]
+    context: int
+    kv_tokens: int
+    prediction: Prediction
+
+    @property
+    def rows(self) -> int:
+        return min(stage.slot.rows for stage in self.stages)
+
+    @property
+    def nodes(self) -> set[str]:
+        return {stage.slot.node for stage in self.stages}
+
+    def beats(self, other: "Plan") -> bool:
+        """Whether it is better by enough to be worth moving weights for."""
+        ours, theirs = self.prediction, other.prediction
+        if self.context != other.context:
+            return self.context > other.context
+        busier = ours.throughput > 1.25 * theirs.throughput and ours.seconds < 1.1 * theirs.seconds
+        return busier or ours.seconds < 0.8 * theirs.seconds
+
+
+def contexts(demand: Demand, wish: Wish) -> list[int]:
+    """The contexts to try, longest first."""
+    if wish.context is None:
+        longest = min(demand.context, wish.kv_tokens or demand.context)
+        return sorted({min(context, longest) for context in _DEFAULT_CONTEXTS}, reverse=True)
+    if wish.context > demand.context:
+        raise PlanError(
+            f"--context {wish.context} is past the model's limit of {demand.context} tokens"
         )
-        counts[best] += 1
-    firsts = [sum(counts[:index]) for index in range(len(slots))]
-    placed = zip(slots, firsts, counts, strict=True)
-    return [Placed(slot, range(first, first + count)) for slot, first, count in placed if count]
+    if wish.kv_tokens is not None and wish.kv_tokens < wish.context:
+        raise PlanError(
+            f"--kv-tokens {wish.kv_tokens} cannot hold one --context of {wish.context} tokens"
+        )
+    return [wish.context]
 
 
-def choose_context(limit: int, context: int | None, kv_tokens: int | None) -> int:
-    """`limit` is the model's own. The others are what the user asked for, if anything."""
-    if context is None:
-        return min(limit, _LONGEST_DEFAULT_CONTEXT, kv_tokens or limit)
-    if context > limit:
-        raise PlanError(f"--context {context} is past the model's limit of {limit} tokens")
-    if kv_tokens is not None and kv_tokens < context:
-        raise PlanError(f"--kv-tokens {kv_tokens} cannot hold one --context of {context} tokens")
-    return context
+def remaining(slots: Sequence[Slot], stages: Iterable[Placed]) -> list[Slot]:
+    """The devices, less the memory that `stages` take."""
+    left = list(slots)
+    for stage in stages:
+        used, home = sum(stage.need), stage.slot
+        for index, slot in enumerate(left):
+            if slot.pool == home.pool:
+                own = used if (slot.node, slot.device) == (home.node, home.device) else 0
+                pool = slot.pool_memory - used - home.overhead
+                left[index] = replace(slot, memory=slot.memory - own, pool_memory=pool)
+    return left
 
 
-def default_pool(stages: Sequence[Placed], context: int, token_bytes: int) -> int:
-    """KV tokens: eight contexts within a quarter of each device's memory, but one at least."""
-    fits = min(stage.slot.memory // 4 // (token_bytes * len(stage.layers)) for stage in stages)
-    return max(context, min(_CONTEXTS_IN_POOL * context, fits))
+def make_plan(demand: Demand, wish: Wish, slots: Sequence[Slot]) -> Plan:
+    for context in contexts(demand, wish):
+        if stages := _place(demand, wish, slots, wish.pool(context)):
+            pool = wish.pool(wish.kv_tokens or _default_pool(demand, wish, slots, stages, context))
+            sized = [replace(s, need=demand.need(s.layers, pool, s.slot.rows)) for s in stages]
+            clocks = [Clock(demand, stage.slot) for stage in sized]
+            return Plan(tuple(sized), context, pool, predict(demand, sized, clocks))
+    raise ShortfallError(_refusal(demand, wish, slots, context))
+
+
+def _place(demand: Demand, wish: Wish, slots: Sequence[Slot], tokens: int) -> list[Placed] | None:
+    stages: list[Placed] = []
+    pins = wish.pins or (Pin(range(len(demand.layers))),)
+    for pin in sorted(pins, key=lambda pin: len(pin.nodes) or len(slots) + 1):  # least choice first
+        allowed = [
+            slot
+            for slot in remaining(slots, stages)
+            if (not pin.nodes or slot.node in pin.nodes) and pin.device in (None, slot.device)
+        ]
+        if not (placed := STRATEGIES[wish.strategy](Job(demand, pin.layers, tokens), allowed)):
+            return None
+        stages += placed
+    whole = {(slot.node, slot.device): slot for slot in slots}
+    stages = [replace(stage, slot=whole[stage.slot.node, stage.slot.device]) for stage in stages]
+    return sorted(stages, key=lambda stage: stage.layers.start)
+
+
+def _default_pool(
+    demand: Demand, wish: Wish, slots: Sequence[Slot], stages: list[Placed], context: int
+) -> int:
+    """Up to eight contexts, where that moves no layer. On a CPU, within a quarter of its memory."""
+
+    def too_large(pages: int) -> bool:
+        sized = [
+            replace(s, need=demand.need(s.layers, pages * wish.page, s.slot.rows)) for s in stages
+        ]
+        for slot, left in zip(slots, remaining(slots, sized), strict=True):
+            kv = sum(stage.need.kv for stage in sized if stage.slot is slot)
+            tight = (
+                left.memory < _HEADROOM * slot.memory
+                or left.pool_memory < _HEADROOM * slot.pool_memory
+            )
+            if kv and (
+                tight or (slot.device == "cpu" and kv > min(slot.memory, slot.pool_memory) / 4)
+            ):
+                return True
+        return False
+
+    most = _CONTEXTS_IN_POOL * context // wish.page
+    return max(context, bisect_left(range(1, most + 1), True, key=too_large) * wish.page)
+
+
+def _refusal(demand: Demand, wish: Wish, slots: Sequence[Slot], context: int) -> str:
+    def works(demand: Demand, slots: Sequence[Slot], tokens: int) -> bool:
+        if wish.pins:
+            return _place(demand, wish, slots, tokens) is not None
+        return fits(Job(demand, range(len(demand.layers)), tokens), slots)
+
+    def with_more(mebibytes: int) -> bool:
+        more = mebibytes << 20
+        grown = [
+            replace(s, memory=s.memory + more, pool_memory=s.pool_memory + more * len(slots))
+            for s in slots
+        ]
+        return works(demand, grown, tokens)
+
+    tokens = wish.pool(context)
+    need = demand.need(range(len(demand.layers)), tokens, 0)
+    pools = groupby(
+        sorted(slots, key=lambda slot: slot.pool), lambda slot: (slot.pool, slot.pool_memory)
+    )
+    offered = sum(
+        max(0, min(memory, sum(slot.memory for slot in group))) for (_, memory), group in pools
+    )
+    each = bisect_left(range(1 << 24), True, key=with_more) << 20
+    pages = bisect_left(
+        range(1, tokens // wish.page), True, key=lambda n: not works(demand, slots, n * wish.page)
+    )
+    option = "--kv-tokens" if wish.kv_tokens else "--context"
+    remedies = [f"{option} {pages * wish.page}"] if pages else []
+    remedies += [name for name, smaller in wish.smaller.items() if works(smaller, slots, tokens)]
+    return (
+        f"it does not fit: short by {size(each * len(slots))} over {len(slots)} device(s). "
+        f"It needs {size(need.weights)} for weights and {size(need.kv)} for {tokens} tokens of KV, "
+        f"and the nodes offer {size(offered)}. "
+        f"It would fit with {' or '.join([*remedies, 'more memory'])}"
+    )
+
+
+def size(count: int) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 10 << 30 else f"{count / (1 << 20):.0f} MiB"

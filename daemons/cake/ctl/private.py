@@ -23,17 +23,20 @@ _NOT_PRIVATE = (
     "NO_LOCAL_WORKER",
     "LISTEN",
     "ALIAS",
+    "MODEL",
+    "TOPOLOGY",
 )
 
 
 @contextmanager
-def private_cluster(model: str) -> Iterator[Client]:
+def private_cluster(model: str | None) -> Iterator[Client]:
     hidden = {f"CAKE_{name}" for name in _NOT_PRIVATE}
     environment = {"CAKE_STATE_DIR": str(state_folder("private"))}
     environment |= {name: value for name, value in os.environ.items() if name not in hidden}
     with TemporaryDirectory(prefix="cake-") as folder:
         socket, log = Path(folder) / "master.sock", Path(folder) / "log"
-        options = [f"--model={model}", f"--socket={socket}", "--api=127.0.0.1:0", "--no-discovery"]
+        options = [f"--socket={socket}", "--api=127.0.0.1:0", "--no-discovery"]
+        options += [f"--model={model}"] if model else []
         command = [sys.executable, "-P", "-m", "cake.master.main", *options]
         with (
             log.open("wb") as output,

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 _ROOT = Path("/")
 
 
@@ -36,8 +34,14 @@ def cpu_quota(root: Path = _ROOT) -> float | None:
     return min((pair[0] / pair[1] for pair in pairs if pair and pair[0] > 0), default=None)
 
 
-def total_memory(root: Path = _ROOT) -> int:
-    limits = [int(psutil.virtual_memory().total)]
+def free_in_cgroup(root: Path = _ROOT) -> int | None:
+    """None if nothing limits it. Cached files that nobody is using count as free."""
+    free = []
     for group in _groups("memory", root):
-        limits += _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes")
-    return min(limits)
+        v2 = _numbers(group, "memory.max", "memory.current")
+        if pair := v2 or _numbers(group, "memory.limit_in_bytes", "memory.usage_in_bytes"):
+            stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            free.append(
+                pair[0] - pair[1] + int(stats["inactive_file" if v2 else "total_inactive_file"])
+            )
+    return min(free, default=None)

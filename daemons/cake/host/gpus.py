@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pynvml
 
-from cake.host.cgroups import total_memory
-
 
 @dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, as nvidia-smi shows it. CUDA orders cards differently, so it gets `uuid`.
     uuid: str
     name: str
-    memory: int
 
 
 def detect_gpus() -> list[Gpu]:
@@ -24,20 +21,22 @@ def detect_gpus() -> list[Gpu]:
         pynvml.nvmlInit()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
-    try:
-        gpus = [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    finally:
-        pynvml.nvmlShutdown()
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    gpus = [
+        Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
+        for index, handle in enumerate(handles)
+    ]
     return [gpu for gpu in gpus if _visible(gpu)]
 
 
-def _describe(index: int) -> Gpu:
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+def free_memory(uuid: str) -> int | None:
+    """None if the card shares the machine's memory. Call `detect_gpus` first."""
     try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    except pynvml.NVMLError_NotSupported:  # the card shares the machine's memory
-        memory = total_memory()
-    return Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory)
+        return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free)
+    except pynvml.NVMLError_NotSupported:
+        return None
+    except pynvml.NVMLError:
+        return 0  # a card that has stopped answering can hold nothing
 
 
 def _visible(gpu: Gpu) -> bool:

@@ -1,7 +1,13 @@
-"""One wanted model: read it, plan it, serve it, and plan again when its pipeline breaks."""
+"""One wanted model: read it, plan it, serve it, and plan again when the cluster changes.
+
+Start-up, a failure and a better node all take the same path: a plan, a pipeline for it, and the
+engine recomputing whatever requests are open.
+"""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,42 +16,59 @@ import trio
 from cake.api.errors import ApiError
 from cake.api.serving import Card, Request, Tokens
 from cake.checkpoint.catalog import Checkpoint, open_checkpoint
-from cake.cluster.placement import Slot, choose_context, default_pool, proportional
+from cake.cluster.costs import Placed
+from cake.cluster.placement import Plan, ShortfallError
+from cake.cluster.standing import Standing
 from cake.master.engine import Engine
-from cake.master.nodes import Nodes
-from cake.master.pipeline import Pipeline, Plan, Stage, StageError
+from cake.master.nodes import Node, Nodes
+from cake.master.pipeline import Pipeline, StageError
+from cake.master.planner import Planner
+from cake.master.state import State, Wanted
 from cake.service.daemon import DRAIN_SECONDS
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
-from cake.service.settings import MasterSettings
 from cake.service.tasks import background, race
 from cake.text.prompts import Prompts
-from cake.wire.messages import PAGE_TOKENS, Progress
+from cake.wire.messages import Progress
 
-_QUICK_RETRIES = 2  # before requests stop waiting for a new pipeline
+_QUICK_RETRIES = 3  # before requests stop waiting for a new pipeline
+_ANSWERING = ("ready", "moving", "recovering")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a master's models share."""
+
+    nodes: Nodes
+    state: State
+    catalog: Path
+    taken: Callable[[str], Iterable[Placed]]  # the stages of every model but this one
+    discovered_at: float  # when discovery has had its time
+    worker_wait: float
 
 
 class Deployment:
-    def __init__(self, model: str, settings: MasterSettings, nodes: Nodes, catalog: Path) -> None:
-        self.id, self.created = settings.alias or model, int(time.time())
-        self._model, self._settings, self._nodes, self._catalog = model, settings, nodes, catalog
-        self.engine = Engine()
-        self.state = "reading"
-        self._error: str | None = None
+    def __init__(self, wanted: Wanted, shared: Shared) -> None:
+        self.wanted, self._shared, self._nodes = wanted, shared, shared.nodes
+        self.id, self.created = wanted.id, int(time.time())
+        self.engine, self.scope = Engine(), trio.CancelScope()
+        self.state, self.closing = "reading", False
+        self.error: str | None = None
+        self.plans: list[Plan] = []  # the one in use, and the one that it is moving to
         self._progress, self._log = Progress("", 0, 0), ProgressLog(model=self.id)
-        self._plan: Plan | None = None
+        self._pipeline: Pipeline | None = None
+        self._prompts: Prompts | None = None
         self._card: Card | None = None
-        self._failures = 0
-        self.closing = False
+        self._standing, self._failures = Standing(), 0
 
     def problem(self) -> str | None:
-        if self.state == "ready" and not self.closing:
+        if self.state in ("ready", "moving") and not self.closing:
             return None
         state = "shutting down" if self.closing else self.state
-        return f"the model {self.id} is {state}" + (f": {self._error}" if self._error else "")
+        return f"the model {self.id} is {state}" + (f": {self.error}" if self.error else "")
 
     def card(self) -> Card:
-        if self.closing or self.state not in ("ready", "recovering") or not self._card:
+        if self.closing or self.state not in _ANSWERING or not self._card:
             raise ApiError(503, str(self.problem()))
         return self._card
 
@@ -53,119 +76,167 @@ class Deployment:
         return self.engine.generate(request)
 
     def status(self) -> dict[str, Any]:
-        plan = self._plan
+        plan = self._pipeline and self._pipeline.plan
         return {
             "id": self.id,
             "state": self.state,
-            "error": self._error,
+            "error": self.error,
             "progress": vars(self._progress) if self.state == "reading" else None,
             "context": plan and plan.context,
-            "kv_tokens": plan and plan.pages * PAGE_TOKENS,
-            "stages": [stage.status() for stage in plan.stages] if plan else [],
+            "kv_tokens": plan and plan.kv_tokens,
+            "stages": [stage.status() for stage in self._pipeline.stages] if self._pipeline else [],
             **self.engine.status(),
         }
 
-    async def run(self) -> None:
-        """Raises CheckpointError or PlanError if the model can never be served."""
-        settings, deadline = self._settings, trio.current_time() + self._settings.worker_wait
-        checkpoint, folder = await trio.to_thread.run_sync(
-            open_checkpoint, self._model, self._catalog, self._note, abandon_on_cancel=True
-        )
-        context = choose_context(checkpoint.spec.context, settings.context, settings.kv_tokens)
-        async with background() as nursery:
-            read = trio.Event()
-            nursery.start_soon(self._make_card, checkpoint, folder, context, read)
-            self._enter("waiting for workers")
-            with trio.move_on_at(deadline):
-                await self._nodes.changes.until(lambda: not self._nodes.awaited())
-            if absent := [node.name for node in self._nodes.all if node.state != "up"]:
-                log.warning("planning without some workers", model=self.id, workers=absent)
-            while True:
-                await self._wait_for_a_node()
-                await self._serve(checkpoint, self._make_plan(checkpoint, context), read)
+    def enter(self, state: str, error: str | None = None) -> None:
+        if state != self.state and error:
+            log.error(f"model {state}", model=self.id, error=error)
+        elif state != self.state:
+            log.info(f"model {state}", model=self.id)
+        self.state, self.error = state, error
+        if state not in _ANSWERING:
+            self.engine.fail_all(str(self.problem()))
+
+    async def read(self) -> tuple[Checkpoint, Path]:
+        arguments = self.wanted.source, self._shared.catalog, self._note, self.wanted.quantize
+        return await trio.to_thread.run_sync(open_checkpoint, *arguments, abandon_on_cancel=True)
 
     def _note(self, phase: str, done: int, total: int) -> None:
         self._progress = Progress(phase, done, total)
         self._log.note(self._progress)
 
-    async def _make_card(
-        self, checkpoint: Checkpoint, folder: Path, context: int, read: trio.Event
-    ) -> None:
-        prompts = await trio.to_thread.run_sync(Prompts, folder, abandon_on_cancel=True)
-        stop_ids = frozenset(checkpoint.stop_ids)
-        self._card = Card(
-            prompts, checkpoint.spec.vocabulary, context, stop_ids, checkpoint.sampling
-        )
-        read.set()
+    async def planner(self, checkpoint: Checkpoint) -> Planner:
+        """Returns once the workers have answered, or the time for that is up."""
+        planner = Planner(self.wanted, checkpoint, self._nodes, lambda: self._shared.taken(self.id))
+        self.state = "waiting for workers"
+        await trio.sleep_until(self._shared.discovered_at)
+        while awaited := self._nodes.awaited():
+            deadline = max(node.known_at for node in awaited) + self._shared.worker_wait
+            with trio.move_on_at(deadline) as waiting:
+                await self._nodes.changes.wait()
+            if waiting.cancelled_caught:
+                log.warning("planning without some workers", workers=[n.name for n in awaited])
+                break
+        self.state = "measuring"
+        await planner.measure(self._nodes.up())
+        return planner
 
-    def _enter(self, state: str, error: str | None = None) -> None:
-        self.state, self._error = state, error
-        if error:
-            log.error(f"model {state}", model=self.id, error=error)
-        else:
-            log.info(f"model {state}", model=self.id)
-        if state not in ("ready", "recovering"):
-            self.engine.fail_all(str(self.problem()))
+    async def run(self) -> None:
+        """Raises CheckpointError or PlanError if no cluster could serve the model."""
+        self.state = "reading"
+        checkpoint, folder = await self.read()
+        async with background() as nursery:
+            nursery.start_soon(self._read_tokenizer, folder)
+            planner = await self.planner(checkpoint)
+            while True:
+                self.plans = [await self._find_plan(planner)]
+                await self._serve(checkpoint, planner)
 
-    async def _wait_for_a_node(self) -> None:
-        if not self._nodes.up():
-            causes = [
-                f"{node.name}: {node.status()['error'] or node.state}" for node in self._nodes.all
-            ]
-            self._enter("waiting for workers", "; ".join(["no worker is up", *causes]))
-            await self._nodes.changes.until(self._nodes.up)
+    async def _read_tokenizer(self, folder: Path) -> None:
+        self._prompts = await trio.to_thread.run_sync(Prompts, folder, abandon_on_cancel=True)
+        self._nodes.changes.announce()
 
-    def _make_plan(self, checkpoint: Checkpoint, context: int) -> Plan:
-        spec, nodes = checkpoint.spec, {node.name: node for node in self._nodes.up()}
-        slots = [
-            Slot(name, device.id, device.tflops, device.memory)
-            for name, node in nodes.items()
-            for device in (node.report.devices if node.report else ())
-        ]
-        placed = proportional(spec.layers, slots)
-        dtype = "bfloat16" if self._settings.dtype == "auto" else self._settings.dtype
-        token_bytes = 2 * spec.key_heads * spec.head_size * (4 if dtype == "float32" else 2)
-        pool = self._settings.kv_tokens or default_pool(placed, context, token_bytes)
-        stages = [
-            Stage(nodes[stage.slot.node], stage.slot.device, stage.layers) for stage in placed
-        ]
-        # Short steps fill a pipeline sooner, and on a CPU 64 rows already run at full speed.
-        on_cpus = any(stage.device == "cpu" for stage in stages)
-        step_tokens = 512 if not on_cpus else 128 if len(stages) == 1 else 64
-        return Plan(stages, context, -(-pool // PAGE_TOKENS), step_tokens, dtype)
+    def _trusted(self) -> list[Node]:
+        return [n for n in self._nodes.up() if self._standing.is_good(n.key, trio.current_time())]
 
-    async def _serve(self, checkpoint: Checkpoint, plan: Plan, read: trio.Event) -> None:
-        self._plan = plan
-        layers = [f"{s.node.name}: {s.layers[0]}-{s.layers[-1]}" for s in plan.stages]
+    async def _find_plan(self, planner: Planner) -> Plan:
+        """Does without nodes that keep failing or flapping, if the others are enough."""
+        if self.state == "moving" and self.plans[-1].nodes <= {n.key for n in self._nodes.up()}:
+            return self.plans[-1]
+        while True:
+            await planner.measure(self._nodes.up())
+            layout, now = self._shared.state.layouts.get(self.id, []), trio.current_time()
+            steady = [n for n in self._trusted() if not n.losses or n.stable_at <= now]
+            try:
+                with suppress(ShortfallError):
+                    return planner.plan_near(steady, layout)
+                return planner.plan_near(self._nodes.up(), layout)
+            except ShortfallError as error:
+                self.plans = []
+                self.enter("waiting for capacity", str(error))
+            await trio.sleep(0.5)
+
+    async def _serve(self, checkpoint: Checkpoint, planner: Planner) -> None:
+        plan = self.plans[0]
+        self._pipeline = Pipeline(self.id, checkpoint, plan, planner.dtype, self._nodes)
+        described = planner.describe(plan)
         log.info(
             "planned",
             model=self.id,
-            stages=layers,
-            context=plan.context,
-            kv_tokens=plan.pages * PAGE_TOKENS,
+            **{k: described[k] for k in ("stages", "context", "kv_tokens")},
         )
-        if self.state != "recovering":
-            self._enter("loading")
+        if self.state not in _ANSWERING:
+            self.enter("loading", self.error if self._failures else None)
         try:
-            async with Pipeline(self.id, checkpoint, plan, self._nodes).open() as ring:
-                await read.wait()
-                self._failures = 0
-                self._enter("ready")
-                await race(lambda: self.engine.serve(ring, plan), lambda: self._until_drained(plan))
-            self._enter("recovering")
+            async with self._pipeline.open() as ring:
+                await self._become_ready(checkpoint, plan)
+                await race(
+                    lambda: self.engine.serve(ring, plan),
+                    self._until_drained,
+                    lambda: self._until_bettered(checkpoint, planner),
+                )
         except StageError as error:
-            self._failures += 1
-            quick = self._failures <= _QUICK_RETRIES and self.state in ("ready", "recovering")
-            self._enter("recovering" if quick else "failed", str(error))
-            # The pause also lets a dead worker's session end before the next plan counts on it.
-            await trio.sleep(0.1 if quick else min(2**self._failures / 2, 30))
+            await self._recover(error, self._pipeline)
         finally:
-            self._plan = None
+            self._pipeline = None
 
-    async def _until_drained(self, plan: Plan) -> None:
+    async def _become_ready(self, checkpoint: Checkpoint, plan: Plan) -> None:
+        await self._nodes.changes.until(lambda: self._prompts)
+        assert self._prompts
+        stop_ids, vocabulary = frozenset(checkpoint.stop_ids), checkpoint.spec.vocabulary
+        self._card = Card(self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling)
+        self._failures, state = 0, self._shared.state
+        state.layouts[self.id] = [
+            (s.slot.node, s.slot.device, s.layers[0], s.layers[-1]) for s in plan.stages
+        ]
+        with suppress(OSError):  # without it, a restart at worst sends some weights again
+            state.save()
+        self.enter("ready")
+
+    async def _recover(self, error: StageError, pipeline: Pipeline) -> None:
+        self._failures += 1
+        self.engine.count_failure()
+        quick = self._failures <= _QUICK_RETRIES and self.state in _ANSWERING
+        self.enter("recovering" if quick else "failed", str(error))
+        await trio.sleep(0.1)  # a dead worker's session ends, and the blame is then plain
+        if all(stage.node.session == stage.session for stage in pipeline.stages):
+            self._standing.blame(error.node, trio.current_time(), error.lasting)
+        if not quick:
+            await trio.sleep(min(2 ** min(self._failures, 8) / 2, 30))
+
+    async def _until_drained(self) -> None:
         """Return once a worker wants to stop and the running requests have had time to finish."""
-        await self._nodes.changes.until(
-            lambda: any(s.node.state == "draining" for s in plan.stages)
-        )
+        stages = self._pipeline.stages if self._pipeline else []
+        await self._nodes.changes.until(lambda: any(s.node.state == "draining" for s in stages))
         with trio.move_on_after(DRAIN_SECONDS):
             await self.engine.finish_running()
+        self.enter("recovering")
+
+    async def _until_bettered(self, checkpoint: Checkpoint, planner: Planner) -> None:
+        """Return once the workers hold the weights for a clearly better plan."""
+        current = self.plans[0]
+        considered: object = None
+        while True:
+            await trio.sleep(1)
+            now = trio.current_time()
+            nodes = [n for n in self._trusted() if n.stable_at <= now or n.key in current.nodes]
+            situation = (
+                [(node.key, node.session) for node in nodes],
+                list(self._shared.taken(self.id)),
+            )
+            if situation == considered or not current.nodes <= {node.key for node in nodes}:
+                continue
+            considered = situation
+            await planner.measure(nodes)
+            try:
+                if planner.improves(better := planner.plan(nodes), current):
+                    self.plans = [current, better]
+                    log.info("preparing a better plan", model=self.id)
+                    await Pipeline(self.id, checkpoint, better, planner.dtype, self._nodes).fetch()
+                    return self.enter("moving")
+            except StageError as error:
+                log.warning("staying with the plan", model=self.id, error=str(error))
+                self._standing.blame(error.node, trio.current_time(), lasting=True)
+                self.plans = [current]
+            except ShortfallError:
+                pass  # memory has been taken from under the running plan, which is left alone

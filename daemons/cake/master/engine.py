@@ -10,27 +10,27 @@ from contextlib import contextmanager
 
 from cake.api.errors import ApiError
 from cake.api.serving import Request
-from cake.master.pipeline import Plan, Ring
+from cake.cluster.placement import Plan
+from cake.master.pipeline import Ring
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Chunk, Scheduler, Sequence
 from cake.service.tasks import Changes, race
 from cake.wire.messages import PAGE_TOKENS, Sampling, Span, Step
 
 MOST_REQUESTS = 1024
-_MOST_RINGS = 4  # a request that has seen this many fail may be the cause
+_MOST_FAILURES = 5
 
 
 class Generation:
     def __init__(self, request: Request) -> None:
         self.prompt_tokens = self._read = len(request.prompt)
-        self.sequence = Sequence(
-            list(request.prompt), self._read + request.max_tokens, request.stop_ids
-        )
+        self.limit = self.prompt_tokens + request.max_tokens
+        self.sequence = Sequence(list(request.prompt), self.limit, request.stop_ids)
         self.sampling = Sampling(**request.sampling)
         self.error = ApiError(
             500, "the model produced values that are not numbers; try --dtype float32"
         )
-        self.changes, self.rings = Changes(), 0
+        self.changes, self.failures = Changes(), 0
 
     async def next(self) -> int | None:
         sequence = self.sequence
@@ -40,6 +40,8 @@ class Generation:
             return sequence.tokens[self._read - 1]
         if sequence.finish == "aborted":
             raise self.error
+        if sequence.finish == "length" and self._read < self.limit:
+            raise ApiError(503, "the nodes that are left cannot hold this request's context")
         return None
 
     def span(self, chunk: Chunk) -> Span:
@@ -55,7 +57,7 @@ class Engine:
     def __init__(self) -> None:
         self._generations: dict[Sequence, Generation] = {}
         self._scheduler: Scheduler | None = None
-        self._changes = Changes()
+        self._changes, self._context = Changes(), 0
 
     def status(self) -> dict[str, int]:
         scheduler = self._scheduler
@@ -75,7 +77,7 @@ class Engine:
         generation = Generation(request)
         self._generations[generation.sequence] = generation
         if self._scheduler:
-            self._scheduler.add(generation.sequence)
+            self._admit(generation, self._scheduler)
             self._changes.announce()
         try:
             yield generation
@@ -83,6 +85,26 @@ class Engine:
             self._abort(generation, generation.error)
             del self._generations[generation.sequence]
             self._changes.announce()
+
+    def _admit(self, generation: Generation, scheduler: Scheduler) -> None:
+        """A new plan may have less context than the request was promised."""
+        sequence = generation.sequence
+        if not sequence.finish and len(sequence.tokens) >= self._context:
+            sequence.finish = "length"
+            generation.changes.announce()
+        if not sequence.finish:
+            sequence.limit = min(generation.limit, self._context)
+            scheduler.add(sequence)
+
+    def count_failure(self) -> None:
+        """Give up on the requests that had begun whenever a pipeline broke: one may be why."""
+        for sequence, generation in self._generations.items():
+            generation.failures += sequence.computed > 0
+            sequence.computed = 0
+            if generation.failures > _MOST_FAILURES:
+                self._abort(
+                    generation, ApiError(503, "the pipeline kept failing under this request")
+                )
 
     def fail_all(self, reason: str) -> None:
         for generation in self._generations.values():
@@ -107,15 +129,10 @@ class Engine:
             await self._changes.until(lambda: not scheduler.running)
 
     async def serve(self, ring: Ring, plan: Plan) -> None:
-        scheduler = Scheduler(Pages(plan.pages, PAGE_TOKENS), len(plan.stages), plan.step_tokens)
-        for sequence, generation in self._generations.items():
-            generation.rings += 1
-            if generation.rings >= _MOST_RINGS or sequence.limit > plan.context:
-                self._abort(
-                    generation, ApiError(503, "the request could not be resumed after a failure")
-                )
-            if not sequence.finish:
-                scheduler.add(sequence)
+        pages = Pages(plan.kv_tokens // PAGE_TOKENS, PAGE_TOKENS)
+        scheduler, self._context = Scheduler(pages, len(plan.stages), plan.rows), plan.context
+        for generation in self._generations.values():
+            self._admit(generation, scheduler)
         self._scheduler = scheduler
         try:
             await race(lambda: self._send(ring, scheduler), lambda: self._receive(ring, scheduler))

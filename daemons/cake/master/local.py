@@ -6,13 +6,13 @@ from pathlib import Path
 
 import trio
 
-from cake.master.nodes import Node
 from cake.net.address import Address, bound, listen
 from cake.service.children import child, describe_exit
 from cake.service.daemon import FatalError
 from cake.service.logs import Journal, log
 from cake.service.settings import MasterSettings
 
+_STARTING_SECONDS = 30
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -26,25 +26,28 @@ class LocalWorker:
             address = address._replace(port=0)  # nobody else needs to know it
         self._listener: socket.socket = listen(address, "--listen")
         host, port = bound(self._listener)
-        self.node = Node(Address(_LOOPBACK.get(host, host), port), owner=secrets.token_hex(16))
-        self.node.name = settings.name
+        self.address, self.owner = Address(_LOOPBACK.get(host, host), port), secrets.token_hex(16)
 
     async def run(self, key: str, state: Path, journal: Journal) -> None:
         descriptor = self._listener.fileno()
         environment = {
             "CAKE_CLUSTER_KEY": key,
-            "CAKE_OWNER": str(self.node.owner),
+            "CAKE_OWNER": self.owner,
             "CAKE_LISTENER": str(descriptor),
             "CAKE_STATE_DIR": str(state),
             "CAKE_NAME": self._settings.name,
             "CAKE_DEVICE": self._settings.device,
+            "CAKE_MEMORY": str("" if self._settings.memory is None else int(self._settings.memory)),
+            "CAKE_INTERFACES": ",".join(self._settings.interfaces),
+            "CAKE_NO_DISCOVERY": "1",
         }
+        started = trio.current_time()
         while True:
             async with child(
                 "cake.worker.main", [], environment, [descriptor], journal, grace=1.5
             ) as process:
                 status = await process.wait()
                 await trio.sleep(0.2)  # for its last lines
-            if status > 0 and self.node.report is None:
+            if status > 0 and trio.current_time() < started + _STARTING_SECONDS:
                 raise FatalError("the local worker could not start; the line before this says why")
             log.error("restarting the local worker", cause=describe_exit(status))

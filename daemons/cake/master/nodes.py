@@ -1,5 +1,6 @@
-"""The master's sessions with its workers, redialled for as long as it runs."""
+"""The workers that the master knows, and its session with each, redialled whenever it ends."""
 
+import math
 import secrets
 from dataclasses import asdict
 from typing import Any
@@ -8,80 +9,211 @@ import trio
 
 from cake.net.address import Address
 from cake.net.identity import Identity
-from cake.net.link import Link, LinkError, MismatchError, dial
+from cake.net.link import Link, LinkError, MismatchError, PeerError, dial, first_to_open
 from cake.service.logs import log
 from cake.service.tasks import Changes, race
-from cake.wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS, Hello, Ping, Report
+from cake.wire.messages import (
+    HEARTBEAT_SECONDS,
+    SILENCE_SECONDS,
+    Advert,
+    Hello,
+    Ping,
+    Pong,
+    Report,
+    Welcome,
+)
+
+_SETTLING = 5  # seconds before a new node is trusted with a move, doubled each time it is lost
+_FORGET = 600  # seconds after a discovered node's last advert
+_MOST_ADDRESSES = 8
+_PROBE = 512 << 10  # bytes that time a link
 
 
 class Node:
-    def __init__(self, address: Address, owner: str | None = None) -> None:
+    def __init__(self, name: str, owner: str | None = None) -> None:
         """The master's own local worker is known by the secret `owner`."""
-        self.address, self.owner = address, owner
-        self.name = str(address)
-        self.report: Report | None = None  # the latest, which outlasts its session
+        self.name, self.owner = name, owner
+        self.label: str | None = None  # the name that a topology gives it
+        self.worker: str | None = None  # which process it is
+        self.given: list[Address] = []  # by the user
+        self.heard: list[Address] = []  # from its adverts, which may lead elsewhere
+        self.advert: Advert | None = None
+        self.heard_at = self.known_at = trio.current_time()
+        self.address: Address | None = None  # the one that works
+        self.master_host = ""  # the address at which it reaches the master's machine
+        self.link: Link | None = None
         self.session: str | None = None
+        self.report: Report | None = None  # the latest, which outlasts its session
+        self.round_trip, self.bandwidth = 0.0, math.inf
         self.error: str | None = None
-        self.refused = False  # it answered, but with another key or version
-        self.master_host = ""  # the address at which this node reaches the master's machine
+        self.answered = False  # if only to refuse
+        self.losses, self.stable_at = 0, math.inf
 
     @property
     def state(self) -> str:
         return self.report.state if self.session and self.report else "down"
 
+    @property
+    def key(self) -> str:
+        """Names it across restarts of either side."""
+        return "local" if self.owner else f"{self.report and self.report.name}@{self.address}"
+
     def status(self) -> dict[str, Any]:
-        report = self.report or Report(self.name, "down", None, "", None, (), 0)
-        known = {"name": self.name, "address": str(self.address), "state": self.state}
-        return (
-            asdict(report) | known | {"error": self.error or report.error, "build_choice": "auto"}
-        )
+        report = self.report or Report(self.name, "down", None, "", None, (), (), 0)
+        return asdict(report) | {
+            "name": self.name,
+            "address": str(self.address or (self.given + self.heard)[0]),
+            "state": self.state,
+            "error": self.error or report.error,
+            "build_choice": "auto",
+            "hostname": self.advert and self.advert.hostname,
+            "os": self.advert and self.advert.system,
+            "round_trip": self.round_trip or None,
+            "bandwidth": self.bandwidth if self.round_trip else None,
+        }
 
 
 class Nodes:
-    def __init__(self, name: str, identity: Identity, nodes: list[Node]) -> None:
-        self._name, self.identity, self.all = name, identity, nodes
+    def __init__(self, name: str, identity: Identity, nursery: trio.Nursery) -> None:
+        self._name, self.identity, self._nursery = name, identity, nursery
+        self.all: list[Node] = []
         self.changes = Changes()
 
     def up(self) -> list[Node]:
         return [node for node in self.all if node.state == "up"]
 
     def awaited(self) -> list[Node]:
-        """The nodes that have not answered yet."""
-        return [n for n in self.all if n.state in ("down", "measuring") and not n.refused]
+        """The nodes that have yet to answer."""
+        return [n for n in self.all if n.state == "measuring" or not n.answered]
 
-    async def keep_connected(self, node: Node) -> None:
+    def at(self, address: Address) -> Node | None:
+        return next((node for node in self.all if address in node.given), None)
+
+    def add(self, address: Address, name: str | None = None, owner: str | None = None) -> None:
+        if not (node := self.at(address)):
+            node = self._start(Node(name or str(address), owner))
+            node.given.append(address)
+        if name and not node.owner:
+            node.label = name
+            self._name_it(node, name)
+
+    def hear(self, advert: Advert, host: str) -> None:
+        address = Address(host, advert.port)
+        same = [node for node in self.all if node.worker == advert.worker]
+        # A restarted worker is a new process at the old place.
+        same += [
+            n
+            for n in self.all
+            if n.state == "down"
+            and address in n.heard
+            and n.advert
+            and n.advert.name == advert.name
+        ]
+        node = same[0] if same else self._start(Node(advert.name))
+        node.worker, node.advert, node.heard_at = advert.worker, advert, trio.current_time()
+        if address not in node.heard:
+            node.heard = [*node.heard, address][-_MOST_ADDRESSES:]
+        if not same:
+            self._name_it(node, advert.name)
+            log.info("worker discovered", node=node.name, address=str(address))
+
+    def _start(self, node: Node) -> Node:
+        self.all.append(node)
+        self._nursery.start_soon(self._keep_connected, node)
+        return node
+
+    def _name_it(self, node: Node, name: str) -> None:
+        name, others = node.label or name, {other.name for other in self.all if other is not node}
+        place = f"{name}@{node.address or (node.given + node.heard)[0]}"
+        node.name = next(n for n in (name, place, f"{place}#{node.worker}") if n not in others)
+
+    async def _keep_connected(self, node: Node) -> None:
         pause = 0.05
-        while True:
+        while node in self.all:
             try:
                 await self._hold_session(node)
             except LinkError as error:
-                pause = 0.05 if node.session else min(2 * pause, 1)
-                if str(error) != node.error:
-                    log.warning(
-                        "worker down", node=node.name, address=str(node.address), error=str(error)
-                    )
-                node.session, node.error = None, str(error)
-                node.refused = isinstance(error, MismatchError)
-                self.changes.announce()
-            await trio.sleep(5 if node.refused else pause)
+                pause = (
+                    0.05
+                    if node.session
+                    else 5
+                    if isinstance(error, MismatchError)
+                    else min(2 * pause, 1)
+                )
+                self._lose(node, error)
+                await trio.sleep(pause)
+
+    def _lose(self, node: Node, error: LinkError) -> None:
+        now = trio.current_time()
+        if str(error) != node.error:
+            log.warning("worker down", node=node.name, error=str(error))
+        if node.session:
+            node.losses = 1 if now > node.stable_at + _FORGET else node.losses + 1
+        # A worker that serves another master may just not have noticed that master's end yet.
+        patient = isinstance(error, PeerError) or not node.given
+        node.answered |= isinstance(error, MismatchError) or (
+            patient and now > node.known_at + 2 * SILENCE_SECONDS
+        )
+        node.link, node.session, node.error, node.stable_at = None, None, str(error), math.inf
+        if not node.given and now > node.heard_at + _FORGET:
+            self.all.remove(node)
+        self.changes.announce()
+
+    async def open(self, node: Node, address: Address) -> Link:
+        """A new link. Whoever is at `address` must be this node, unless the user gave it."""
+        link = await dial(address, self.identity)
+        with link.closed_on_error():
+            worker = (await link.receive(Welcome, within=SILENCE_SECONDS)).worker
+            if worker != node.worker and address not in node.given:
+                raise LinkError("a different worker answers there")
+            node.worker = worker
+        return link
 
     async def _hold_session(self, node: Node) -> None:
-        session = node.owner or secrets.token_hex(16)
-        with await dial(node.address, self.identity) as link:
+        addresses = list(dict.fromkeys(node.given + node.heard))
+        address, link = await first_to_open(addresses, lambda address: self.open(node, address))
+        with link:
+            if self._merge(node):
+                return
+            session, node.link = node.owner or secrets.token_hex(16), link
             await link.send(Hello(self._name, session))
-            node.master_host = link.socket.getsockname()[0]
-            await race(lambda: _ping(link), lambda: self._listen(node, link, session))
+            node.report = await link.receive(Report, within=SILENCE_SECONDS)
+            node.round_trip = min([await _echo(node, link, 0) for _ in range(5)])
+            node.bandwidth = _PROBE / min([await _echo(node, link, _PROBE) for _ in range(2)])
+            node.address, node.master_host = address, link.socket.getsockname()[0]
+            node.session, node.error, node.answered = session, None, True
+            node.stable_at = trio.current_time() + _SETTLING * 2 ** min(node.losses, 7)
+            self._name_it(node, node.report.name)
+            await race(lambda: _ping(link), lambda: self._listen(node, link))
 
-    async def _listen(self, node: Node, link: Link, session: str) -> None:
-        while True:
-            report, before = await link.receive(Report, within=SILENCE_SECONDS), node.state
-            node.report, node.session, node.error = report, session, None
-            if before == "down":
-                taken = any(other is not node and other.name == report.name for other in self.all)
-                node.name = f"{report.name}@{node.address}" if taken else report.name
-            if node.state != before:
-                log.info(f"worker {node.state}", node=node.name, address=str(node.address))
+    def _merge(self, node: Node) -> bool:
+        """If another entry already has this worker, hand our addresses to that one."""
+        twin = next((n for n in self.all if n.link and n.worker == node.worker), None)
+        if twin:
+            twin.given += node.given
+            twin.label = node.label or twin.label
+            self.all.remove(node)
+            self._name_it(twin, twin.report.name if twin.report else twin.name)
             self.changes.announce()
+        return twin is not None
+
+    async def _listen(self, node: Node, link: Link) -> None:
+        logged = None
+        while True:
+            if node.state != logged:
+                log.info(
+                    f"worker {(logged := node.state)}", node=node.name, address=str(node.address)
+                )
+            self.changes.announce()
+            node.report = await link.receive(Report, within=SILENCE_SECONDS)
+
+
+async def _echo(node: Node, link: Link, size: int) -> float:
+    start = trio.current_time()
+    await link.send(Ping(bytes(size)))
+    while isinstance(reply := await link.receive(Pong, Report, within=SILENCE_SECONDS), Report):
+        node.report = reply
+    return trio.current_time() - start
 
 
 async def _ping(link: Link) -> None:

@@ -3,51 +3,72 @@
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
+import trio
+
 from cake.checkpoint.catalog import Checkpoint
+from cake.cluster.costs import Placed
+from cake.cluster.placement import Plan
 from cake.master.nodes import Node, Nodes
 from cake.master.transfer import send_weights
-from cake.net.link import HANDSHAKE_SECONDS, Link, LinkError, dial
+from cake.net.link import HANDSHAKE_SECONDS, Link, LinkError, PeerError, dial
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, background, race
-from cake.wire.messages import Assign, Blob, Progress, Ready, Route, Sampled, Step, Want
+from cake.wire.messages import (
+    PAGE_TOKENS,
+    Assign,
+    Blob,
+    Progress,
+    Ready,
+    Route,
+    Sampled,
+    Step,
+    Want,
+)
 
 
 class StageError(Exception):
-    """A stage failed, and with it the pipeline. The message names the node."""
+    """A stage failed, and with it the pipeline."""
+
+    def __init__(self, message: str, node: str, lasting: bool) -> None:
+        super().__init__(message)
+        self.node, self.lasting = node, lasting
 
 
 class Stage:
-    def __init__(self, node: Node, device: str, layers: range) -> None:
-        self.node, self.device, self.layers = node, device, layers
-        self.id, self.session = secrets.token_bytes(16), node.session or ""
+    def __init__(self, node: Node, placed: Placed) -> None:
+        assert node.address
+        assert node.session
+        self.node, self.address, self.session = node, node.address, node.session
+        self.placed, self.layers, self.id = placed, placed.layers, secrets.token_bytes(16)
         self.progress = Progress("assigned", 0, 0)
         self.ready = False
 
     def status(self) -> dict[str, Any]:
-        layers = {"first_layer": self.layers[0], "last_layer": self.layers[-1]}
-        return {"node": self.node.name, "device": self.device, **layers, **asdict(self.progress)}
+        return describe_stage(self.node, self.placed) | asdict(self.progress)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
         except (LinkError, OSError) as error:
-            raise StageError(
-                f"layers {self.layers[0]}-{self.layers[-1]} on {self.node.name}: {error}"
-            ) from None
+            message = f"layers {self.layers[0]}-{self.layers[-1]} on {self.node.name}: {error}"
+            lasting = isinstance(error, PeerError) and error.lasting
+            raise StageError(message, self.placed.slot.node, lasting) from None
 
 
-@dataclass(frozen=True)
-class Plan:
-    stages: list[Stage]
-    context: int
-    pages: int
-    step_tokens: int
-    dtype: str
+def describe_stage(node: Node, placed: Placed) -> dict[str, Any]:
+    slot = placed.slot
+    return {
+        "node": node.name,
+        "device": slot.device,
+        "first_layer": placed.layers[0],
+        "last_layer": placed.layers[-1],
+        "memory": placed.need._asdict() | {"offered": min(slot.memory, slot.pool_memory)},
+    }
 
 
 class Ring:
@@ -66,42 +87,55 @@ class Ring:
 
 
 class Pipeline:
-    def __init__(self, model: str, checkpoint: Checkpoint, plan: Plan, nodes: Nodes) -> None:
-        self._model, self._checkpoint, self._plan, self._nodes = model, checkpoint, plan, nodes
+    def __init__(
+        self, model: str, checkpoint: Checkpoint, plan: Plan, dtype: str, nodes: Nodes
+    ) -> None:
+        self._model, self._checkpoint, self._dtype, self._nodes = model, checkpoint, dtype, nodes
+        up = {node.key: node for node in nodes.up()}
+        self.plan, self.stages = (
+            plan,
+            [Stage(up[placed.slot.node], placed) for placed in plan.stages],
+        )
         self._changes = Changes()
+
+    async def fetch(self) -> None:
+        """Only get the weights onto the workers' disks."""
+        async with background() as nursery:
+            await self._start(nursery, load=False)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Ring]:
         """The block is interrupted by a StageError if any stage fails."""
-        stages = self._plan.stages
         with ExitStack() as stack:
             async with background() as nursery:
-                for stage in stages:
-                    nursery.start_soon(self._hold, stage)
-                await self._changes.until(lambda: all(stage.ready for stage in stages))
-                routes = [*(_route(*pair) for pair in pairwise(stages)), Route()]
-                links = []
-                for stage, route in zip(stages, routes, strict=True):
+                await self._start(nursery, load=True)
+                routes, links = [*(_route(*pair) for pair in pairwise(self.stages)), Route()], []
+                for stage, route in zip(self.stages, routes, strict=True):
                     with stage.blamed():
-                        link = await dial(stage.node.address, self._nodes.identity, stage.id)
+                        link = await dial(stage.address, self._nodes.identity, stage.id)
                         links.append(stack.enter_context(link))
                         await link.send(route)
-                        await link.receive(Ready, within=HANDSHAKE_SECONDS + 2)
-                yield Ring(stages, links)
+                        await link.receive(Ready, within=3 * HANDSHAKE_SECONDS)
+                yield Ring(self.stages, links)
 
-    async def _hold(self, stage: Stage) -> None:
+    async def _start(self, nursery: trio.Nursery, load: bool) -> None:
+        for stage in self.stages:
+            nursery.start_soon(self._hold, stage, load)
+        await self._changes.until(lambda: all(stage.ready for stage in self.stages))
+
+    async def _hold(self, stage: Stage, load: bool) -> None:
         async def watch_session() -> None:
             await self._nodes.changes.until(lambda: stage.node.session != stage.session)
             raise LinkError(stage.node.error or "the worker restarted")
 
         with stage.blamed():
-            await race(watch_session, lambda: self._assign(stage))
+            await race(watch_session, lambda: self._assign(stage, load))
 
-    async def _assign(self, stage: Stage) -> None:
-        assign = self._assignment(stage)
+    async def _assign(self, stage: Stage, load: bool) -> None:
+        assign = self._assignment(stage, load)
         tensors = {b.digest: self._checkpoint.tensors[name] for name, b in assign.tensors.items()}
         progress = ProgressLog(model=self._model, node=stage.node.name)
-        with await dial(stage.node.address, self._nodes.identity) as link:
+        with await self._nodes.open(stage.node, stage.address) as link:
             await link.send(assign)
             async with background() as nursery:
                 while True:
@@ -115,8 +149,8 @@ class Pipeline:
                         stage.ready = True
                         self._changes.announce()
 
-    def _assignment(self, stage: Stage) -> Assign:
-        checkpoint, plan, blobs = self._checkpoint, self._plan, {}
+    def _assignment(self, stage: Stage, load: bool) -> Assign:
+        checkpoint, blobs = self._checkpoint, {}
         for name in checkpoint.spec.shapes(stage.layers):
             tensor = checkpoint.tensors[name]
             place = (tensor.path, tensor.offset) if stage.node.owner else (None, 0)
@@ -132,16 +166,19 @@ class Pipeline:
             first_layer=stage.layers[0],
             last_layer=stage.layers[-1],
             tensors=blobs,
-            device=stage.device,
-            dtype=plan.dtype,
-            pages=plan.pages,
-            step_tokens=plan.step_tokens,
+            device=stage.placed.slot.device,
+            dtype=self._dtype,
+            pages=self.plan.kv_tokens // PAGE_TOKENS,
+            step_tokens=self.plan.rows,
+            memory=sum(stage.placed.need),
+            load=load,
         )
 
 
 def _route(stage: Stage, following: Stage) -> Route:
-    """What the master dials on loopback, another machine dials at the master's address."""
-    host, port = following.node.address
-    if following.node.address.is_loopback and not stage.node.address.is_loopback:
-        host = stage.node.master_host
-    return Route((host, port), following.id)
+    """Every address that may lead to the next stage. A wrong one is refused by whoever is there."""
+    host, port = following.address
+    hosts = [host, *(following.node.report.hosts if following.node.report else ())]
+    if following.address.is_loopback and not stage.address.is_loopback:
+        hosts[0] = stage.node.master_host
+    return Route(tuple((host, port) for host in dict.fromkeys(hosts)), following.id)

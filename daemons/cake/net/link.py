@@ -7,8 +7,8 @@ unusable, so a task that may be cancelled owns its link.
 import math
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Self, TypeVar
 
 import trio
@@ -37,6 +37,10 @@ class MismatchError(LinkError):
 
 class PeerError(LinkError):
     """The peer sent a Failure."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.reason)
+        self.lasting = failure.lasting
 
 
 @contextmanager
@@ -72,6 +76,13 @@ class Link:
     def __exit__(self, *error: object) -> None:
         self.socket.close()
 
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self)
+            yield
+            stack.pop_all()
+
     async def send(self, message: Message) -> None:
         with _as_link_error():
             async with self._sending:
@@ -87,7 +98,7 @@ class Link:
                 else:
                     raise LinkClosedError("the connection was closed")
         if isinstance(message, Failure):
-            raise PeerError(message.reason)
+            raise PeerError(message)
         if not isinstance(message, expected):
             raise LinkError(f"unexpected {type(message).__name__} message")
         return message
@@ -103,6 +114,37 @@ async def dial(address: Address, identity: Identity, stage: bytes = frames.WORKE
         except BaseException:
             transport.socket.close()
             raise
+
+
+async def first_to_open(
+    addresses: Sequence[Address], attempt: Callable[[Address], Awaitable[Link]]
+) -> tuple[Address, Link]:
+    """Try the addresses in order, each as soon as the one before fails or is slow."""
+    opened: list[tuple[Address, Link]] = []
+    errors: dict[Address, LinkError] = {}
+
+    async def run(address: Address, failed: trio.Event) -> None:
+        try:
+            opened.append((address, await attempt(address)))
+            nursery.cancel_scope.cancel()
+        except LinkError as error:
+            errors[address] = error
+            failed.set()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for address in addresses:
+                nursery.start_soon(run, address, failed := trio.Event())
+                with trio.move_on_after(0.3):
+                    await failed.wait()
+        if opened:
+            return opened.pop(0)
+    finally:
+        for _, spare in opened:
+            spare.socket.close()
+    mismatch = any(isinstance(error, MismatchError) for error in errors.values())
+    causes = "; ".join(f"{address}: {errors[address]}" for address in addresses)
+    raise (MismatchError if mismatch else LinkError)(causes)
 
 
 async def greet(transport: trio.SocketStream) -> bytes:

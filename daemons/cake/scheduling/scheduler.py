@@ -43,7 +43,6 @@ class Scheduler:
     def __init__(self, pages: Pages, stages: int, budget: int) -> None:
         """`budget` is the most tokens in a step."""
         self.pages, self._stages, self._budget = pages, stages, budget
-        self._most_running = stages * -(-budget // 2)  # decoding leaves half a step for prompts
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and each holds pages
         self._in_flight: deque[Step] = deque()
@@ -63,7 +62,7 @@ class Scheduler:
     def schedule(self) -> Step:
         """The next step to send, which is empty if there is none for now."""
         # Prompts keep a spare step queued, so that a stage never waits for a slower neighbour's.
-        spare = self._stages > 1 and any(sequence.gap > 1 for sequence in self.running)
+        spare = any(sequence.gap > 1 for sequence in self.running)
         if len(self._in_flight) >= self._stages + spare:
             return []
         self._make_room()
@@ -116,7 +115,10 @@ class Scheduler:
         for sequence in self.running:
             if sequence.gap > 1:
                 return sequence
-        if not (self.waiting and self.admitting) or len(self.running) >= self._most_running:
+        if (
+            not (self.waiting and self.admitting)
+            or len(self.running) >= self._stages * self._budget
+        ):
             return None
         if not self.pages.grow(self.waiting[0].pages, len(self.waiting[0].tokens)):
             return None

@@ -35,6 +35,9 @@ def _items(value: Any) -> Any:
 
 HostPort = Annotated[Address, BeforeValidator(_address)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Strategy = Literal["auto", "proportional"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Quantize = Literal["q8_0", "q4_0"]
 
 
 def option(default: Any, metavar: str, help: str, **limits: Any) -> Any:
@@ -56,6 +59,10 @@ class Settings(BaseModel):
         max_length=100,
     )
     no_discovery: bool = option(False, "", "neither send nor answer UDP discovery")
+    interfaces: Annotated[tuple[str, ...], BeforeValidator(_items)] = option(
+        (), "NAME,...", "use only these network interfaces for discovery, such as eth*"
+    )
+    memory: ByteSize | None = option(None, "SIZE", "the most that models may take on each device")
     device: str = option(
         "auto",
         "auto|cpu|cuda[:N,...]",
@@ -88,7 +95,19 @@ class WorkerSettings(Settings):
     listen: HostPort = option(Address("0.0.0.0", 10128), "HOST:PORT", "where the master connects")
 
 
-class MasterSettings(Settings):
+class ModelOptions(BaseModel):
+    """How to place and run a model. `cakectl load` and `plan` take these too."""
+
+    strategy: Strategy = option("auto", "auto|proportional", "how to place layers")
+    context: int | None = option(None, "N", "the longest request, in tokens", ge=2)
+    kv_tokens: int | None = option(None, "N", "the KV pool that requests share", ge=2, le=1 << 26)
+    dtype: Dtype = option(
+        "auto", "auto|bfloat16|float16|float32", "the precision of products and KV"
+    )
+    quantize: Quantize | None = option(None, "q8_0|q4_0", "quantise a full-precision model")
+
+
+class MasterSettings(ModelOptions, Settings):
     """Splits a model across cake-workers and serves an OpenAI-compatible API."""
 
     role = "master"
@@ -101,16 +120,7 @@ class MasterSettings(Settings):
     )
     worker_wait: float = option(60, "SECONDS", "how long the first plan waits for workers", ge=0)
     no_local_worker: bool = option(False, "", "hold no layers on this machine")
-    strategy: Literal["proportional"] = option(
-        "proportional", "proportional", "how to place layers"
-    )
-    context: int | None = option(None, "N", "the longest request, in tokens", ge=2)
-    kv_tokens: int | None = option(
-        None, "N", "the KV pool that all requests share", ge=2, le=1 << 26
-    )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
-        "auto", "auto|bfloat16|float16|float32", "the precision of products and KV"
-    )
+    topology: UserPath | None = option(None, "FILE", "a YAML file that says who holds which layers")
 
 
 def _flag(name: str) -> str:

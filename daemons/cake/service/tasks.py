@@ -11,14 +11,14 @@ class Changes:
     """Lets tasks wait until some shared state satisfies them."""
 
     def __init__(self) -> None:
-        self._event = trio.Event()
+        self.upcoming = trio.Event()  # take it before looking, to miss no change
 
     def announce(self) -> None:
-        self._event.set()
-        self._event = trio.Event()
+        self.upcoming.set()
+        self.upcoming = trio.Event()
 
     async def wait(self) -> None:
-        await self._event.wait()
+        await self.upcoming.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

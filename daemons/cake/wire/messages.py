@@ -7,11 +7,12 @@ from pydantic import Field
 
 VERSION = 1
 PAGE_TOKENS = 32
-HEARTBEAT_SECONDS = 1.5
-SILENCE_SECONDS = 8  # after which either end of a session gives the other up
+HEARTBEAT_SECONDS = 1
+SILENCE_SECONDS = 6  # after which either end of a session gives the other up
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0)]
+Rates = dict[str, tuple[float, float]]  # multiply-adds per second, for one token and for a prompt
 
 
 class Message:
@@ -23,6 +24,26 @@ class Failure(Message):
     """Ends any exchange. The text is for the user."""
 
     reason: str
+    lasting: bool = False  # whether the same would happen again on this node
+
+
+@dataclass(frozen=True)
+class Advert(Message):
+    """A worker's broadcast. Other versions must be able to read it, so it may only gain fields."""
+
+    worker: str
+    name: str
+    port: Annotated[int, Field(ge=1, le=65535)]
+    devices: tuple[tuple[str, int, float, str], ...]  # id, memory, TFLOPS, back end
+    hostname: str
+    system: str
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    """A worker's first word on any link of its own. It names the process."""
+
+    worker: str
 
 
 # A session: the master's link to a worker, open for as long as the worker serves that master.
@@ -36,16 +57,38 @@ class Hello(Message):
 
 @dataclass(frozen=True)
 class Ping(Message):
+    ballast: bytes | None = None  # if there is any, the master is timing the link and wants a Pong
+
+
+@dataclass(frozen=True)
+class Pong(Message):
     pass
+
+
+@dataclass(frozen=True)
+class Measure(Message):
+    """Time these weight types. The supervisor passes it on to a stage process, for one `target`."""
+
+    kinds: tuple[str, ...]
+    dtype: str
+    target: str = ""
+
+    def key(self, kind: str) -> str:
+        return f"{kind} {self.dtype}"
 
 
 @dataclass(frozen=True)
 class Device:
     id: str  # "cpu" or "cuda:N"
     name: str
-    memory: Count
-    tflops: float
     backend: str
+    tflops: float
+    memory: Count  # what models may take here in all, within --memory and the cgroup's limit
+    pool: str  # names the physical memory, which other workers may share
+    pool_free: Count
+    held: Count  # by this worker's stages
+    overhead: Count  # of each stage's process
+    rates: Rates
 
 
 @dataclass(frozen=True)
@@ -58,6 +101,7 @@ class Report(Message):
     resources: str
     build: str | None
     devices: tuple[Device, ...]
+    hosts: tuple[str, ...]  # its addresses, for other workers to try
     weight_bytes_received: Count
 
 
@@ -90,6 +134,8 @@ class Assign(Message):
     dtype: str
     pages: Count
     step_tokens: Count
+    memory: Count  # what the plan allows it
+    load: bool  # or else only fetch the weights
 
 
 @dataclass(frozen=True)
@@ -121,14 +167,9 @@ class Ready(Message):
 
 
 @dataclass(frozen=True)
-class Measure(Message):
-    device: str
-
-
-@dataclass(frozen=True)
-class Speed(Message):
-    tflops: float
+class Speeds(Message):
     backend: str
+    rates: Rates
 
 
 @dataclass(frozen=True)
@@ -142,9 +183,9 @@ class Load(Message):
 
 @dataclass(frozen=True)
 class Route(Message):
-    """Send results to the stage `stage` at `address`, or with no address, back along this link."""
+    """Send results to `stage`, at one of `addresses`, or with none, back along this link."""
 
-    address: tuple[str, int] | None = None
+    addresses: tuple[tuple[str, int], ...] = ()
     stage: bytes = b""
 
 

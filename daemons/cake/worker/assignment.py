@@ -2,12 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import trio
 
 from cake.net.identity import Identity
-from cake.net.link import Link, LinkError
+from cake.net.link import Link, LinkError, PeerError
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, race
@@ -25,7 +26,8 @@ class Assignment:
             "layers": f"{assign.first_layer}-{assign.last_layer}",
         }
         self._log, self._progress = ProgressLog(**self._context), Progress("assigned", 0, 0)
-        self.process: StageProcess | None = None  # once ready
+        self.process: StageProcess | None = None
+        self.device = assign.device
 
     def status(self) -> dict[str, Any]:
         assign = self._assign
@@ -44,22 +46,36 @@ class Assignment:
     ) -> None:
         log.info("assigned", model_digest=self._assign.model_digest, **self._context)
         try:
-            async with (
-                store.provide(self._assign.tensors, self._link, self._tell) as tensors,
-                processes.take() as stage,
-            ):
-                assign = replace(self._assign, tensors=tensors, device=target)
-                await stage.link.send(Load(assign, identity.secret))
-                await race(lambda: self._relay(stage, processes), self._until_hung_up)
+            async with store.provide(self._assign.tensors, self._link, self._tell) as tensors:
+                if self._assign.load:
+                    assign = replace(self._assign, tensors=tensors, device=target)
+                    await self._run_stage(Load(assign, identity.secret), processes)
+                else:
+                    await self._link.send(Ready())
+                    await self._until_hung_up()
             log.info("released", **self._context)
         except (LinkError, CacheError, OSError) as error:
             log.error("stage failed", error=str(error), **self._context)
-            self.process = None
+            lasting = (
+                error.lasting if isinstance(error, PeerError) else not isinstance(error, LinkError)
+            )
             with trio.move_on_after(5), suppress(LinkError):
-                await self._link.send(Failure(str(error)))
+                await self._link.send(Failure(str(error), lasting))
                 await self._until_hung_up()  # closing on unread pieces would lose the message
-        finally:
-            self.process = None
+
+    async def _run_stage(self, load: Load, processes: Processes) -> None:
+        async with processes.take() as self.process:
+            try:
+                await self.process.link.send(load)
+                await race(partial(self._relay, self.process, processes), self._until_hung_up)
+            finally:
+                self.process = None
+
+    def held(self) -> int:
+        """The memory that the stage takes now. A CPU's pages are taken only once they are used."""
+        if self.device != "cpu":
+            return self._assign.memory if self._progress.phase == "ready" else 0
+        return self.process.resident() if self.process else 0
 
     async def _tell(self, progress: Progress) -> None:
         self._progress = progress
@@ -71,7 +87,6 @@ class Assignment:
         await self._tell(Progress("loading", 0, 0))
         while isinstance(message := await stage.link.receive(Progress, Ready), Progress):
             await self._tell(message)
-        self.process = stage
         await self._tell(replace(self._progress, phase="ready"))
         await self._link.send(Ready())
         await processes.keep_spare()

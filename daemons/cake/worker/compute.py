@@ -1,7 +1,6 @@
 """A stage process's work: choosing a back end, timing it, loading layers and running steps."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -9,12 +8,13 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from cake.checkpoint.spec import Spec, Tensor
-from cake.kernels.backend import PAGE, Backend, Weight
+from cake.kernels.backend import PAGE, Backend
 from cake.kernels.formats import Array
 from cake.model.sampling import penalize, sample
 from cake.model.stage import Stage
 from cake.model.weights import Weights
-from cake.wire.messages import PAGE_TOKENS, Assign, Progress, Sampled, Span, Speed, Step
+from cake.wire.messages import PAGE_TOKENS, Assign, Measure, Progress, Sampled, Span, Speeds, Step
+from cake.worker.timing import rates
 
 
 def open_backend(target: str, dtype: str) -> tuple[Backend, str]:
@@ -30,21 +30,12 @@ def open_backend(target: str, dtype: str) -> tuple[Backend, str]:
     return Reference("cuda", dtype), "torch"
 
 
-def measure(target: str) -> Speed:
-    """The best of many bf16 products, so that other work on the machine hardly counts."""
-    ops, name = open_backend(target, "bfloat16")
-    rows, size = (64, 2048) if target == "cpu" else (2048, 8192)
-    ones = np.full((size, size), 0x3F80, np.uint16).view(np.uint8)
-    matrix = ops.matrix([Weight("BF16", size, size, lambda first, end: ones[first:end])])
-    x, out = ops.buffer(rows, size), ops.buffer(rows, size)
-    ops.write(np.ones((rows, size), np.float32), x)
-    times: list[float] = []
-    while sum(times[1:]) < 0.3:  # the first run may compile
-        start = time.perf_counter()
-        ops.linear(x, matrix, out)
-        ops.read(out[:1])
-        times.append(time.perf_counter() - start)
-    return Speed(round(2 * rows * size * size / min(times) / 1e12, 4), name)
+def measure(job: Measure) -> Speeds:
+    found = {}
+    for kind in job.kinds:
+        ops, name = open_backend(job.target, job.dtype)  # anew, which frees the last one's weights
+        found[job.key(kind)] = rates(ops, kind, on_cpu=job.target == "cpu")
+    return Speeds(name, found)
 
 
 class Runner:

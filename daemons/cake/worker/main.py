@@ -1,15 +1,18 @@
 """cake-worker. Run as a module, it is a master's local worker instead."""
 
 import os
+import secrets
 import socket
 import sys
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import trio
 
 from cake.host.cpus import detect_cpus
 from cake.net.address import bound, listen
+from cake.net.discovery import PORT
 from cake.net.identity import Identity, stretch
 from cake.service.children import exit_with_parent
 from cake.service.control import common_commands, control_socket, serve_control
@@ -18,8 +21,9 @@ from cake.service.logs import log
 from cake.service.secrets import HOW_TO_MAKE_A_KEY, read_cluster_key
 from cake.service.settings import UsageError, WorkerSettings
 from cake.service.tasks import background
+from cake.worker.advertising import Advertiser
 from cake.worker.cache import CacheError, WeightCache
-from cake.worker.devices import choose_devices
+from cake.worker.devices import Devices, choose_devices
 from cake.worker.processes import Processes
 from cake.worker.store import Store
 from cake.worker.supervisor import Node, Supervisor
@@ -38,19 +42,40 @@ async def serve(settings: WorkerSettings, service: Service, owner: str | None = 
         store = Store(None if owner else WeightCache(state / "weights", settings.cache_size))
     except (CacheError, OSError) as error:
         raise FatalError(str(error)) from None
-    node = Node(settings.name, cpus.resources, offers, Identity(stretch(key)), owner)
+    address, identity = bound(listener), Identity(stretch(key))
+    node = Node(
+        secrets.token_hex(8),
+        settings.name,
+        cpus.resources,
+        address,
+        settings.interfaces,
+        identity,
+        owner,
+    )
+    advertiser = (
+        None
+        if settings.no_discovery
+        else Advertiser(node.worker, address, node.interfaces, identity)
+    )
+
+    def status() -> dict[str, Any]:
+        discovery = advertiser and {"port": PORT, "interfaces": advertiser.tried}
+        return supervisor.status() | {"listen": str(address), "discovery": discovery}
+
     with ExitStack() as stack:
         control = None if owner else stack.enter_context(control_socket(control_path))
         async with background() as nursery:
             processes = Processes(nursery, service.journal, cpus.threads, offers[0].id != "cpu")
-            supervisor = Supervisor(node, store, processes)
+            devices = Devices(offers, settings.memory, state, processes)
+            supervisor = Supervisor(node, devices, store, processes, nursery)
             if control:
-                commands = common_commands(supervisor.status, service.journal)
-                nursery.start_soon(serve_control, control, commands)
+                nursery.start_soon(serve_control, control, common_commands(status, service.journal))
+            if advertiser:
+                nursery.start_soon(advertiser.run, supervisor.report)
             listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
             nursery.start_soon(trio.serve_listeners, supervisor.serve, listeners)
-            log.info("listening", name=settings.name, address=str(bound(listener)))
-            nursery.start_soon(supervisor.prepare, state)
+            log.info("listening", name=settings.name, address=str(address))
+            nursery.start_soon(supervisor.prepare)
             await service.stopping.wait()
             with trio.move_on_after(DRAIN_SECONDS + 1):
                 await supervisor.drain()

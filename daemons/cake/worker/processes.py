@@ -6,14 +6,17 @@ memory back. One spare has already done its imports, so a new stage starts at on
 
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+import psutil
 import trio
 
 from cake.net.link import Link, LinkError, PeerError
 from cake.service.children import child, describe_exit
 from cake.service.logs import Journal
+from cake.service.tasks import background
+from cake.wire.messages import SILENCE_SECONDS
 
 
 @dataclass
@@ -26,6 +29,21 @@ class StageProcess:
     def hand_over(self, connection: int) -> None:
         """Give the stage a ring connection, so that activations never cross the supervisor."""
         socket.send_fds(self._door, [b"."], [connection])
+
+    def resident(self) -> int:
+        with suppress(psutil.NoSuchProcess):
+            return int(psutil.Process(self.process.pid).memory_info().rss)
+        return 0
+
+    async def fail_if_frozen(self) -> None:
+        """The supervisor's heartbeat would otherwise go on vouching for a stopped process."""
+        stopped = 0
+        with suppress(psutil.NoSuchProcess):
+            while stopped < SILENCE_SECONDS:
+                await trio.sleep(1)
+                frozen = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+                stopped = stopped + 1 if frozen else 0
+            raise LinkError("the stage's process is frozen")
 
 
 class Processes:
@@ -51,11 +69,15 @@ class Processes:
     async def take(self) -> AsyncIterator[StageProcess]:
         """A process for one job. If it dies, the error says how."""
         stage, self._spare = self._spare, None
-        if stage is None or stage.process.returncode is not None:
+        if stage and stage.process.returncode is not None:
+            stage.done.set()
+        if stage is None or stage.done.is_set():
             stage = await self._nursery.start(self._run)
         assert stage
         try:
-            yield stage
+            async with background() as nursery:
+                nursery.start_soon(stage.fail_if_frozen)
+                yield stage
         except LinkError as error:
             if not isinstance(error, PeerError):
                 with trio.move_on_after(0.1):

@@ -8,17 +8,22 @@ import importlib
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 
 import trio
 
 from cake.net.address import Address
 from cake.net.identity import Identity
-from cake.net.link import Link, LinkError, accept, dial
+from cake.net.link import Link, LinkError, accept, dial, first_to_open
 from cake.service.children import exit_with_parent
 from cake.service.logs import log, start_logging
 from cake.service.tasks import background
-from cake.wire.messages import Failure, Load, Measure, Progress, Ready, Route, Step
+from cake.wire.messages import SILENCE_SECONDS, Failure, Load, Measure, Progress, Ready, Route, Step
 from cake.worker.compute import Runner, measure
+
+
+class CutOffError(Exception):
+    pass
 
 
 class RingStage:
@@ -29,38 +34,63 @@ class RingStage:
         self._output: Link | None = None
 
     async def serve(self, door: socket.socket) -> None:
-        async with background() as nursery:
+        async with background() as self._nursery:
             while True:
                 await trio.lowlevel.wait_readable(door)
                 _, (descriptor,), _, _ = socket.recv_fds(door, 1, 1)
-                nursery.start_soon(self._serve_link, trio.socket.socket(fileno=descriptor))
+                self._nursery.start_soon(self._serve_link, trio.socket.socket(fileno=descriptor))
 
     async def _serve_link(self, connection: trio.socket.SocketType) -> None:
-        """The master learns of a broken ring by itself, and then ends this stage."""
+        """The master learns of a dead neighbour by itself, and then ends this stage."""
         with connection, suppress(LinkError):
             link = await accept(trio.SocketStream(connection), self._identity)
             while True:
                 message: Route | Step = await link.receive(Route, Step)
                 if isinstance(message, Route):
-                    await link.send(await self._route(message, link))
+                    self._output = await self._reach(message) if message.addresses else link
+                    await link.send(Ready())
                 elif self._output:
                     await self._output.send(self._runner.run(message))
 
-    async def _route(self, route: Route, link: Link) -> Ready | Failure:
-        if route.address is None:
-            self._output = link
-            return Ready()
+    async def _reach(self, route: Route) -> Link:
+        attempt = partial(dial, identity=self._identity, stage=route.stage)
         try:
-            self._output = await dial(Address(*route.address), self._identity, route.stage)
+            address, link = await first_to_open([Address(*a) for a in route.addresses], attempt)
+            self._nursery.start_soon(_watch_path, address, await attempt(address))
         except LinkError as error:
-            return Failure(f"cannot reach the next stage at {Address(*route.address)}: {error}")
-        return Ready()
+            raise CutOffError(f"cannot reach the next stage at {error}") from None
+        return link
+
+
+async def _watch_path(address: Address, link: Link) -> None:
+    """Notice a cut between two workers, which the master cannot see.
+
+    The next machine's kernel answers keepalives on this idle link however long its steps take.
+    They give up later than the master does, so a worker cut off from everyone gets the blame.
+    """
+    link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    timing = {
+        socket.TCP_KEEPIDLE: 1,
+        socket.TCP_KEEPINTVL: 1,
+        socket.TCP_KEEPCNT: SILENCE_SECONDS + 2,
+    }
+    for option, value in timing.items():
+        link.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+    with link:
+        try:
+            await link.socket.recv(1)
+        except ConnectionError:
+            pass  # the stage has ended, which its own worker reports
+        except OSError as error:
+            raise CutOffError(
+                f"lost the way to the next stage at {address}: {error.strerror}"
+            ) from None
 
 
 async def _work(supervisor: Link, door: socket.socket) -> None:
     job: Load | Measure = await supervisor.receive(Load, Measure)
     if isinstance(job, Measure):
-        return await supervisor.send(measure(job.device))
+        return await supervisor.send(measure(job))
 
     def tell(progress: Progress) -> None:
         trio.from_thread.run(supervisor.send, progress)
@@ -78,6 +108,8 @@ async def _main(link: int, door: int) -> None:
         await _work(supervisor, socket.socket(fileno=door))
     except LinkError:
         pass  # the supervisor has gone
+    except CutOffError as error:
+        await supervisor.send(Failure(str(error), lasting=True))
     except Exception as error:
         log.error("stage crashed", exc_info=True)
         await supervisor.send(Failure(f"{type(error).__name__}: {error}"))

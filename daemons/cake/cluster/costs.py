@@ -1,0 +1,153 @@
+"""What a run of layers costs on a device, in memory and in time, and what a whole plan costs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+# The typical request, by which plans are compared.
+PROMPT_TOKENS, ANSWER_TOKENS = 2000, 300
+ATTENTION = "attention"  # measured like a weight type, where the weights are the cached numbers
+
+_SHARING = 8  # sequences that share each read of the weights when the pipeline is full
+_LAYER_SECONDS, _STAGE_SECONDS = 20e-6, 300e-6  # Python's part of a step
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer, or the head."""
+
+    size: int
+    weights: Mapping[str, int]  # how many of each type
+
+
+class Need(NamedTuple):
+    weights: int
+    kv: int
+    scratch: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A model, as placement sees it. Sizes are in bytes."""
+
+    layers: tuple[Part, ...]
+    head: Part
+    embedding: int
+    tied: bool
+    context: int  # the model's own limit
+    kv_numbers: int  # that a layer keeps for each token
+    kv_bytes: int
+    queries_per_key: int
+    hidden_row: int  # on the wire
+    scratch_row: int
+    logits_row: int
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [0, *accumulate(layer.size for layer in self.layers)]
+
+    def need(self, layers: range, kv_tokens: int, rows: int) -> Need:
+        first, last = layers.start == 0, layers.stop == len(self.layers)
+        weights = self._sizes[layers.stop] - self._sizes[layers.start]
+        weights += first * self.embedding + last * (
+            self.head.size - (first and self.tied) * self.embedding
+        )
+        scratch = rows * (self.scratch_row + last * self.logits_row)
+        return Need(weights, len(layers) * kv_tokens * self.kv_bytes, scratch)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A device that can hold a stage."""
+
+    node: str
+    device: str
+    memory: int
+    pool: str  # devices that draw on the same physical memory name the same pool
+    pool_memory: int
+    overhead: int = 0  # what a stage's process takes from the pool besides
+    tflops: float = 0
+    # Multiply-adds per second by weight type: for one token, and for a prompt.
+    rates: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    round_trip: float = 0  # seconds, from the master
+    bandwidth: float = float("inf")  # bytes per second
+    local: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The most tokens in a step. Short steps fill a pipeline, and a CPU needs no more."""
+        return 64 if self.device == "cpu" else 512
+
+
+@dataclass(frozen=True)
+class Placed:
+    slot: Slot
+    layers: range
+    need: Need
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For the typical request. Speeds are in tokens per second."""
+
+    prompt: float
+    decode: float
+    throughput: float  # requests per second with every stage busy
+
+    @property
+    def seconds(self) -> float:
+        return PROMPT_TOKENS / self.prompt + ANSWER_TOKENS / self.decode
+
+
+class Clock:
+    """Seconds for each token on one device, for any run of layers."""
+
+    def __init__(self, demand: Demand, slot: Slot) -> None:
+        def seconds(part: Part, phase: int) -> float:
+            return sum(count / slot.rates[kind][phase] for kind, count in part.weights.items())
+
+        reading, computing = (demand.kv_numbers / rate for rate in slot.rates[ATTENTION])
+        self._reading = reading * (PROMPT_TOKENS + ANSWER_TOKENS / 2)
+        computing *= demand.queries_per_key * PROMPT_TOKENS / 2
+        self._head, self._count = seconds(demand.head, 0), len(demand.layers)
+        self._decode = [
+            0,
+            *accumulate(seconds(layer, 0) + _LAYER_SECONDS for layer in demand.layers),
+        ]
+        self._prompt = [0, *accumulate(seconds(layer, 1) + computing for layer in demand.layers)]
+
+    def _shared(self, layers: range) -> float:
+        head = self._head if layers.stop == self._count else 0
+        return self._decode[layers.stop] - self._decode[layers.start] + head + _STAGE_SECONDS
+
+    def decode(self, layers: range) -> float:
+        return self._shared(layers) + len(layers) * self._reading
+
+    def prompt(self, layers: range) -> float:
+        return self._prompt[layers.stop] - self._prompt[layers.start]
+
+    def alone(self, layers: range) -> float:
+        """For the whole typical request."""
+        return PROMPT_TOKENS * self.prompt(layers) + ANSWER_TOKENS * self.decode(layers)
+
+    def busy(self, layers: range) -> float:
+        """The same among many others."""
+        decode = self._shared(layers) / _SHARING + len(layers) * self._reading
+        return PROMPT_TOKENS * self.prompt(layers) + ANSWER_TOKENS * decode
+
+
+def predict(demand: Demand, stages: Sequence[Placed], clocks: Sequence[Clock]) -> Prediction:
+    """`clocks` are the stages' own. A link between workers is as slow as the worse of theirs."""
+    slots, timed = [stage.slot for stage in stages], list(zip(stages, clocks, strict=True))
+    trips = [slots[0].round_trip, slots[-1].round_trip]
+    trips += [max(a.round_trip, b.round_trip) for a, b in pairwise(slots)]
+    sends = [demand.hidden_row / min(a.bandwidth, b.bandwidth) for a, b in pairwise(slots)]
+    token = sum(clock.decode(stage.layers) for stage, clock in timed) + sum(trips) / 2 + sum(sends)
+    rows = min(slot.rows for slot in slots)
+    per_row = [clock.prompt(stage.layers) + _STAGE_SECONDS / rows for stage, clock in timed] + sends
+    prompt = (PROMPT_TOKENS - rows) * max(per_row) + rows * sum(per_row) + sum(trips) / 2
+    busy = [clock.busy(stage.layers) for stage, clock in timed]
+    busy += [send * (PROMPT_TOKENS + ANSWER_TOKENS) for send in sends]
+    return Prediction(PROMPT_TOKENS / prompt, 1 / token, 1 / max(busy))

@@ -1,0 +1,129 @@
+"""What cakectl can ask of a master. Long commands stream `{"model": status}` as they go."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import trio
+from pydantic import ValidationError
+
+from cake.api.answers import prepare
+from cake.api.errors import ApiError
+from cake.api.shapes import ChatBody
+from cake.checkpoint import catalog, library
+from cake.checkpoint.spec import CheckpointError
+from cake.cluster.placement import PlanError
+from cake.master.cluster import Cluster
+from cake.master.deployment import Deployment
+from cake.master.state import Wanted
+from cake.service.control import CommandError, Handler, Send
+from cake.service.logs import log
+from cake.service.tasks import background
+
+Arguments = dict[str, Any]
+
+
+class Commands:
+    def __init__(self, cluster: Cluster, defaults: Arguments) -> None:
+        """`defaults` are the model options that the master was started with."""
+        self._cluster, self._defaults, self._state = cluster, defaults, cluster.shared.state
+
+    def table(self) -> dict[str, Handler]:
+        handlers = self.chat, self.load, self.unload, self.plan, self.pull, self.models, self.rm
+        return {handler.__name__: partial(_explained, handler) for handler in handlers}
+
+    def _wanted(self, arguments: Arguments) -> Wanted:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        return Wanted.model_validate(self._defaults | given)
+
+    async def chat(self, arguments: Arguments, send: Send) -> None:
+        question = await prepare(self._cluster, ChatBody.parse(arguments["body"]))
+        with question.ask() as answer:
+            async for text in answer:
+                await send(text)
+
+    async def load(self, arguments: Arguments, send: Send) -> None:
+        """A model that is refused is not kept as wanted. If the caller leaves, loading goes on."""
+        wanted = self._wanted(arguments)
+        running = self._cluster.find(wanted.id)
+        if running and (running.closing or running.wanted != wanted):
+            raise CommandError(f"{wanted.id} is loaded with other options; unload it first")
+        self._state.models[wanted.id] = wanted
+        self._state.save()
+        model = running or self._cluster.start(wanted)
+        log.info("load asked for", model=wanted.id)
+        async with _watching(model, send):
+            while model.problem() and not (model.error or model.closing):  # noqa: ASYNC110
+                await trio.sleep(0.05)
+        if problem := model.problem():
+            if not running:
+                await self._forget(model)
+            raise CommandError(model.error or problem)
+
+    async def unload(self, arguments: Arguments, send: Send) -> None:
+        if not (model := self._cluster.find(arguments["id"])):
+            raise CommandError(f"{arguments['id']} is not loaded; see `cakectl models`")
+        log.info("unload asked for", model=model.id)
+        await self._forget(model)
+
+    async def _forget(self, model: Deployment) -> None:
+        self._state.models.pop(model.id, None)
+        self._state.save()
+        await self._cluster.stop(model)
+
+    async def plan(self, arguments: Arguments, send: Send) -> None:
+        model = Deployment(self._wanted(arguments), self._cluster.shared)
+        async with _watching(model, send):
+            checkpoint, _ = await model.read()
+            planner = await model.planner(checkpoint)
+        layout = self._state.layouts.get(model.id, [])
+        await send(
+            {"result": planner.describe(planner.plan_near(self._cluster.shared.nodes.up(), layout))}
+        )
+
+    async def pull(self, arguments: Arguments, send: Send) -> None:
+        model = Deployment(Wanted.model_validate(arguments), self._cluster.shared)
+        async with _watching(model, send):
+            await model.read()
+
+    async def models(self, arguments: Arguments, send: Send) -> None:
+        sizes = await trio.to_thread.run_sync(library.downloaded)
+        loaded = {model.id: (model.state, model.wanted.source) for model in self._cluster.models()}
+        sources = {source for _, source in loaded.values()}
+        entries = loaded | {name: ("downloaded", name) for name in sizes if name not in sources}
+        listed = [
+            {"id": name, "state": state, "size": sizes.get(source)}
+            for name, (state, source) in entries.items()
+        ]
+        await send({"result": listed})
+
+    async def rm(self, arguments: Arguments, send: Send) -> None:
+        name = arguments["id"]
+        if using := [model.id for model in self._cluster.models() if model.wanted.source == name]:
+            raise CommandError(f"{name} is in use; run `cakectl unload {using[0]}` first")
+        await trio.to_thread.run_sync(library.delete, name)
+        await trio.to_thread.run_sync(catalog.prune, self._cluster.shared.catalog)
+        log.info("model deleted", model=name)
+
+
+async def _explained(
+    handler: Callable[[Arguments, Send], Any], arguments: Arguments, send: Send
+) -> None:
+    try:
+        await handler(arguments, send)
+    except (ApiError, CheckpointError, PlanError, ValidationError, OSError) as error:
+        raise CommandError(str(error)) from None
+
+
+@asynccontextmanager
+async def _watching(model: Deployment, send: Send) -> AsyncIterator[None]:
+    async def report() -> None:
+        while True:
+            with trio.move_on_after(5, shield=True):  # a cut frame would spoil the reply
+                await send({"model": model.status()})
+            await trio.sleep(0.1)
+
+    async with background() as nursery:
+        nursery.start_soon(report)
+        yield

@@ -1,0 +1,187 @@
+"""Plans one model over the nodes as they are now."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import trio
+
+from cake.checkpoint.catalog import Checkpoint
+from cake.checkpoint.quantize import quantized
+from cake.cluster import topology
+from cake.cluster.costs import ATTENTION, Placed, Slot
+from cake.cluster.placement import (
+    Pin,
+    Plan,
+    PlanError,
+    ShortfallError,
+    Wish,
+    contexts,
+    make_plan,
+    remaining,
+)
+from cake.master.demand import demand_of
+from cake.master.nodes import Node, Nodes
+from cake.master.pipeline import describe_stage
+from cake.master.state import Wanted, Where
+from cake.net.address import Address
+from cake.net.link import LinkError
+from cake.wire.messages import PAGE_TOKENS, Device, Measure
+
+_MEASURING_SECONDS = 180  # which allows for compiling kernels on a slow machine
+
+
+def read_topology(text: str | None) -> dict[Address, topology.Worker]:
+    workers: dict[Address, topology.Worker] = {}
+    for worker in topology.parse(text or ""):
+        try:
+            address = Address.parse(worker.host)
+        except ValueError as error:
+            raise PlanError(f"the host of {worker.name!r}: {error}") from None
+        if (first := workers.setdefault(address, worker)) is not worker:
+            raise PlanError(
+                f"{first.name!r} and {worker.name!r} both have the host {worker.host!r}"
+            )
+    return workers
+
+
+def _devices(node: Node) -> tuple[Device, ...]:
+    return node.report.devices if node.report else ()
+
+
+class Planner:
+    def __init__(
+        self,
+        wanted: Wanted,
+        checkpoint: Checkpoint,
+        nodes: Nodes,
+        taken: Callable[[], Iterable[Placed]],
+    ) -> None:
+        """`taken` gives the other models' stages. Raises PlanError if no cluster would do."""
+        self._wanted, self._nodes, self._taken = wanted, nodes, taken
+        self.dtype = "bfloat16" if wanted.dtype == "auto" else wanted.dtype
+        spec, tensors = checkpoint.spec, checkpoint.tensors
+        self._demand = demand_of(spec, tensors, self.dtype)
+        smaller = {
+            f"--quantize {choice}": demand_of(
+                spec, {n: quantized(n, t, choice) for n, t in tensors.items()}, self.dtype
+            )
+            for choice in ("q8_0", "q4_0")
+        }
+        self._wish = Wish(
+            wanted.strategy, PAGE_TOKENS, wanted.context, wanted.kv_tokens, (), smaller
+        )
+        contexts(self._demand, self._wish)
+        self._workers = read_topology(wanted.topology_text)
+        topology.check(list(self._workers.values()), spec.layers)
+        for address, worker in self._workers.items():
+            nodes.add(address, worker.name)
+        kinds = {
+            kind for part in (*self._demand.layers, self._demand.head) for kind in part.weights
+        }
+        self._measure = Measure((*sorted(kinds), ATTENTION), self.dtype)
+
+    async def measure(self, nodes: Sequence[Node]) -> None:
+        """Have the nodes time this model's weight types. Those that share a machine take turns."""
+        hosts = defaultdict(list)
+        for node in filter(self._unmeasured, nodes):
+            hosts[_devices(node)[0].pool].append(node)
+        async with trio.open_nursery() as nursery:
+            for together in hosts.values():
+                nursery.start_soon(self._measure_in_turn, together)
+
+    def _unmeasured(self, node: Node) -> bool:
+        keys = {self._measure.key(kind) for kind in self._measure.kinds}
+        return node.state == "up" and any(keys - device.rates.keys() for device in _devices(node))
+
+    async def _measure_in_turn(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            with trio.move_on_after(_MEASURING_SECONDS), suppress(LinkError):
+                if link := node.link:
+                    with trio.CancelScope(shield=True):  # a cut frame would end the session
+                        await link.send(self._measure)
+                while node.link is link and self._unmeasured(node) and not node.status()["error"]:
+                    await self._nodes.changes.wait()
+
+    def _slots(self, nodes: Sequence[Node]) -> list[Slot]:
+        pools: dict[str, list[Device]] = defaultdict(list)
+        for node in self._nodes.up():
+            for device in _devices(node):
+                pools[device.pool].append(device)
+        memory = {
+            name: min(d.pool_free for d in on) + sum(d.held for d in on)
+            for name, on in pools.items()
+        }
+        slots = [
+            Slot(
+                node=node.key,
+                device=device.id,
+                memory=device.memory,
+                pool=device.pool,
+                pool_memory=memory[device.pool],
+                overhead=device.overhead,
+                tflops=device.tflops,
+                rates={kind: device.rates[self._measure.key(kind)] for kind in self._measure.kinds},
+                round_trip=node.round_trip,
+                bandwidth=node.bandwidth,
+                local=bool(node.owner),
+            )
+            for node in nodes
+            if node.state == "up" and not self._unmeasured(node)
+            for device in _devices(node)
+        ]
+        return remaining(slots, self._taken())
+
+    def _pins(self, nodes: Sequence[Node]) -> tuple[Pin, ...]:
+        if self._wanted.topology_text is None:
+            return ()
+        found = {
+            w.name: n.key
+            for address, w in self._workers.items()
+            for n in nodes
+            if address in n.given
+        }
+        local = next((node.key for node in nodes if node.owner), None)
+        return topology.pins(list(self._workers.values()), len(self._demand.layers), found, local)
+
+    def plan(self, nodes: Sequence[Node]) -> Plan:
+        if not (slots := self._slots(nodes)):
+            causes = [f"{n.name}: {n.status()['error'] or n.state}" for n in self._nodes.all]
+            raise ShortfallError("; ".join(["no worker is up", *causes]))
+        return make_plan(self._demand, replace(self._wish, pins=self._pins(nodes)), slots)
+
+    def plan_near(self, nodes: Sequence[Node], layout: Sequence[Where]) -> Plan:
+        """Keeps to `layout`, whose weights the workers have, unless that is clearly worse."""
+        best = self.plan(nodes)
+        pins = tuple(Pin(range(a, z + 1), frozenset({key}), device) for key, device, a, z in layout)
+        if (
+            pins
+            and pins[-1].layers.stop == len(self._demand.layers)
+            and self._wanted.topology_text is None
+        ):
+            with suppress(ShortfallError):
+                same = make_plan(self._demand, replace(self._wish, pins=pins), self._slots(nodes))
+                return best if self.improves(best, same) else same
+        return best
+
+    def improves(self, new: Plan, old: Plan) -> bool:
+        """The user's own rule about who takes part counts for more than our prediction."""
+        by_rule = self._wanted.strategy != "auto" or self._wanted.topology_text is not None
+        return bool(new.nodes - old.nodes) if by_rule else new.beats(old)
+
+    def describe(self, plan: Plan) -> dict[str, Any]:
+        nodes = {node.key: node for node in self._nodes.all}
+        workers: dict[str, tuple[str, list[range]]] = {}
+        for stage in plan.stages:
+            if not (node := nodes[stage.slot.node]).owner:
+                workers.setdefault(node.name, (str(node.address), []))[1].append(stage.layers)
+        return {
+            "id": self._wanted.id,
+            "stages": [describe_stage(nodes[stage.slot.node], stage) for stage in plan.stages],
+            "context": plan.context,
+            "kv_tokens": plan.kv_tokens,
+            "predicted": {"prompt": plan.prediction.prompt, "decode": plan.prediction.decode},
+            "topology": topology.dump(workers),
+        }

@@ -1,0 +1,71 @@
+"""Timing a real back end. Each figure is the best of many, so other work hardly counts."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from cake.cluster.costs import ATTENTION
+from cake.kernels.backend import PAGE, Backend, Heads, Weight
+from cake.kernels.formats import DENSE_BITS, LAYOUTS
+from cake.wire.messages import Span
+
+
+def rates(ops: Backend, kind: str, on_cpu: bool) -> tuple[float, float]:
+    """Multiply-adds per second for one token and for a prompt."""
+    # One token is bound by memory, so its weights must outgrow the caches.
+    memory, rows = (160 << 20, 64) if on_cpu else (512 << 20, 512)
+    return _attention(ops, memory, rows) if kind == ATTENTION else _linear(ops, kind, memory, rows)
+
+
+def _best(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < 0.1:  # the first run may compile
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, float]:
+    size, layout = 64 * rows, LAYOUTS.get(kind)
+    bits = (
+        DENSE_BITS[kind] if layout is None else 8 * np.dtype(layout.fields).itemsize / layout.block
+    )
+    zeros = np.zeros((size, int(2048 * bits / 8)), np.uint8)
+    weight = Weight(kind, size, 2048, lambda first, end: zeros[first:end])
+    matrices = [ops.matrix([weight]) for _ in range(-(-memory // zeros.size))]
+    x, out = ops.buffer(rows, 2048), ops.buffer(rows, size)
+    ops.write(np.ones((rows, 2048), np.float32), x)
+
+    def run(count: int, used: int) -> None:
+        for matrix in matrices[:used]:
+            ops.linear(x[:count], matrix, out[:count])
+        ops.read(out[:1])
+
+    one = size * 2048
+    return len(matrices) * one / _best(partial(run, 1, len(matrices))), rows * one / _best(
+        partial(run, rows, 1)
+    )
+
+
+def _attention(ops: Backend, memory: int, rows: int) -> tuple[float, float]:
+    heads, context = Heads(16, 16, 64, interleaved=False), 1024
+    width, table = heads.keys * heads.size, tuple(range(context // PAGE))
+    numbers = 2 * width * context
+    caches = ops.caches(heads, memory // (2 * numbers), len(table))
+    qkv, out = ops.buffer(rows, 3 * width), ops.buffer(rows, width)
+    ops.write(np.ones((rows, 3 * width), np.float32), qkv)
+
+    def run(spans: list[Span], used: int) -> None:
+        count = sum(span.count for span in spans)
+        batch = ops.batch(heads, spans, np.ones((count, 2, heads.size // 2), np.float32))
+        for cache in caches[:used]:
+            ops.attend(qkv[:count], cache, batch, out[:count])
+        ops.read(out[:1])
+
+    run([Span(0, 1, (page,)) for page in table], len(caches))  # so that the pages exist
+    token = _best(partial(run, [Span(context - 1, 1, table)], len(caches)))
+    prompt = _best(partial(run, [Span(context - rows, rows, table)], 1))
+    return len(caches) * numbers / token, rows * numbers / prompt
