@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from benchmarks.memory import Footprint, footprints
+from benchmarks import extras
 from benchmarks.peer import Peer, download
 from benchmarks.servers import cake_setups, peer_setups
 from benchmarks.workloads import Workloads
@@ -29,11 +29,11 @@ def _options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _measure(options: argparse.Namespace, peer: Peer, kind: str) -> tuple[Rates, list[Footprint]]:
+def _measure(options: argparse.Namespace, peer: Peer, kind: str) -> tuple[Rates, list[str]]:
     folder, model = download(options.model), peer.gguf(options.model, kind)
     layers = json.loads((folder / "config.json").read_bytes())["num_hidden_layers"]
     setups = cake_setups(model) + ([] if options.no_peer else peer_setups(peer, model, layers))
-    workloads, memory = Workloads(folder), []
+    workloads, notes = Workloads(folder), list[str]()
     rates: Rates = defaultdict(lambda: defaultdict(list))
     with TemporaryDirectory(dir=options.folder) as work:
         for run in range(options.runs):
@@ -46,12 +46,14 @@ def _measure(options: argparse.Namespace, peer: Peer, kind: str) -> tuple[Rates,
                         rate = workloads.all[name](server.url, run)
                         rates[setup.nodes, name][setup.name].append(rate)
                         print(kind, setup.nodes, setup.name, name, f"{rate:.1f}", file=sys.stderr)
-                    if (setup.name, setup.nodes) == ("cake", 2):
-                        memory = footprints(server, model)
-    return rates, memory
+                    if setup.name == "cake" and run == 0:
+                        if setup.nodes > 1:
+                            notes += [*extras.cold_start(server), *extras.memory(server)]
+                        notes += extras.prediction(server, workloads)
+    return rates, notes
 
 
-def _report(kind: str, rates: Rates, memory: list[Footprint]) -> None:
+def _report(kind: str, rates: Rates, notes: list[str]) -> None:
     print(f"\n{kind}, tokens/s\n")
     print("| Nodes | Workload | cake | llama.cpp | Ratio | llama.cpp's best set-up |")
     print("|---|---|---|---|---|---|")
@@ -62,11 +64,7 @@ def _report(kind: str, rates: Rates, memory: list[Footprint]) -> None:
             best = max(medians, key=medians.__getitem__)
             theirs = f"{medians[best]:.1f} | {ours / medians[best]:.2f}x | {best}"
         print(f"| {nodes} | {workload} | {ours:.1f} | {theirs} |")
-    print()
-    for worker in memory:
-        sizes = worker.resident, worker.share, worker.kv, worker.resident - worker.share - worker.kv
-        line = "worker: {} MiB resident = {} of the file + {} of KV + {} more"
-        print(line.format(*(size >> 20 for size in sizes)), flush=True)
+    print("", *notes, sep="\n", flush=True)
 
 
 def main() -> None:

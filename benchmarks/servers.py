@@ -25,6 +25,8 @@ class Server:
     def __init__(self, stack: ExitStack, work: Path) -> None:
         self._stack, self.work, self.port = stack, work, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.log = work / "servers.log"
+        self.log.write_text("")
         self.cores = sorted(os.sched_getaffinity(0))[:2]
         self.processes: list[subprocess.Popen[bytes]] = []
         self._environment = {n: v for n, v in os.environ.items() if not n.startswith("CAKE_")}
@@ -32,7 +34,7 @@ class Server:
 
     def start(self, cores: list[int], *command: object) -> None:
         pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
-        with (self.work / "servers.log").open("ab") as log:
+        with self.log.open("ab") as log:
             process = subprocess.Popen(pinned, env=self._environment, stdout=log, stderr=log)
         self.processes.append(self._stack.enter_context(process))
         self._stack.callback(process.terminate)
@@ -44,7 +46,7 @@ class Server:
                 if ready():
                     return
             time.sleep(0.05)
-        sys.exit(f"a server did not start; see {self.work / 'servers.log'}")
+        sys.exit(f"a server did not start:\n{self.log.read_text()[-3000:]}")
 
     def status(self, daemon: str) -> dict[str, Any]:
         return Client(self.work / f"{daemon}.sock").status()

@@ -57,7 +57,7 @@ class Workloads:
     def _chat(self, text: str) -> list[int]:
         return self._encode(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
 
-    def _excerpt(self, seed: str, tokens: int) -> list[int]:
+    def excerpt(self, seed: str, tokens: int) -> list[int]:
         """A chat turn of exactly `tokens` tokens, about a passage of prose."""
         frame = self._chat("\n\nExplain this passage at length.")
         length = tokens - len(frame)
@@ -77,18 +77,18 @@ class Workloads:
         return Timing(sent, events[0][0], events[-1][0], tokens)
 
     def warm_up(self, url: str) -> None:
-        self.complete(url, self._excerpt("warm-up", 40), 4)
+        self.complete(url, self.excerpt("warm-up", 40), 4)
 
     def decode(self, url: str, run: int) -> float:
         prompt = self._chat(f"Write a long essay about {_SUBJECTS[run % len(_SUBJECTS)]}.")
         return self.complete(url, prompt, 64).after_first
 
     def prefill(self, url: str, run: int) -> float:
-        timing = self.complete(url, self._excerpt(f"prefill {run}", 1024), 1)
+        timing = self.complete(url, self.excerpt(f"prefill {run}", 1024), 1)
         return 1024 / (timing.first - timing.sent)
 
     def clients(self, url: str, run: int) -> float:
-        prompts = [self._excerpt(f"client {run} {index}", 128) for index in range(8)]
+        prompts = [self.excerpt(f"client {run} {index}", 128) for index in range(8)]
         with ThreadPoolExecutor(len(prompts)) as pool:
             timings = list(pool.map(lambda prompt: self.complete(url, prompt, 64), prompts))
         seconds = max(t.last for t in timings) - min(t.sent for t in timings)

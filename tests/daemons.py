@@ -28,7 +28,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(probe, seconds=120):
+def eventually(probe, seconds=90):
     """Return `probe`'s first true result."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:

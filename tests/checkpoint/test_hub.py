@@ -9,7 +9,9 @@ def test_only_needed_files_are_fetched_and_then_no_hub_is_needed(site, tiny, tmp
     (repository / "pytorch_model.bin").write_text("not needed")
     with hub({"org/tiny": repository}, "hf_secret") as (url, sent):
         environment = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_secret"}
-        master = site.master("org/tiny", **environment).healthy()
+        workers = [site.worker(name, **environment) for name in "abc"]
+        options = ["--no-local-worker", "--strategy=proportional"]
+        master = site.master("org/tiny", *options, workers=workers, **environment).healthy()
         answer = master.complete()
     assert sorted(sent) == sorted(path.name for path in tiny.iterdir())
     assert "downloading model.safetensors" in [entry["event"] for entry in master.logs()]
@@ -17,6 +19,11 @@ def test_only_needed_files_are_fetched_and_then_no_hub_is_needed(site, tiny, tmp
     master.start()
     assert master.healthy().complete() == answer
     assert "hf_secret" not in master.log_text()
+
+    def last(worker, event):
+        return max(entry["timestamp"] for entry in worker.logs() if entry["event"] == event)
+
+    assert max(last(w, "assigned") for w in workers) < min(last(w, "ready") for w in workers)
 
 
 def test_a_gguf_in_a_repository_and_the_errors_on_the_way_to_it(site, smol, tmp_path):

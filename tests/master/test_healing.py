@@ -149,7 +149,21 @@ def test_faults_during_a_slow_load_and_a_prompt(site, lan, home, tiny):
     assert time.monotonic() - began > 18
     assert not [e for e in master.logs() if e["event"] == "worker down" and e["node"] == "slow"]
 
-    expected, stream = master.complete([7] * 8000), master.complete([7] * 8000, stream=True)
-    os.kill(workers["slow"].status()["stages"][0]["pid"], signal.SIGSTOP)  # the stage alone
-    assert "".join(chunk.choices[0].text for chunk in stream) == expected
+    expected = master.complete([7] * 8000)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # for the stage alone, not its worker
+        stream = master.complete([7] * 8000, stream=True)
+        os.kill(workers["slow"].status()["stages"][0]["pid"], number)
+        assert "".join(chunk.choices[0].text for chunk in stream) == expected
     assert "frozen" in master.errors()
+
+
+def test_a_flapping_worker_causes_no_storm_of_plans(site, tiny):
+    worker = site.worker("w")
+    master = site.master(tiny, "--strategy=proportional", workers=[worker]).healthy()
+    for _ in range(4):
+        worker.process.kill()
+        eventually(lambda: master.node("w")["state"] == "down")
+        worker.start()
+        eventually(lambda: master.node("w")["state"] == "up")
+        time.sleep(1.5)
+    assert [entry["event"] for entry in master.logs()].count("planned") == 2

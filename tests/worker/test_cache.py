@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 from blake3 import blake3
@@ -46,3 +47,16 @@ def test_two_workers_cannot_share_a_cache(tmp_path):
     with pytest.raises(CacheError, match="another worker"):
         WeightCache(tmp_path, None)
     assert first.verify(store(first, b"fine"))
+
+
+def test_twenty_splits_of_three_models_stay_under_the_cap(tmp_path):
+    cache, rng = WeightCache(tmp_path, 1000), random.Random(0)
+    for _ in range(20):
+        model, first = rng.randrange(3), rng.randrange(20)
+        layers = [bytes([model, layer]) * 50 for layer in range(first, first + rng.randint(1, 10))]
+        with cache.using(map(blob_of, layers)):
+            for data in layers:
+                if not cache.verify(blob_of(data)):
+                    store(cache, data)
+            assert all(cache.verify(blob_of(data)) for data in layers)
+        assert sum(path.stat().st_size for path in (tmp_path / "v1").iterdir()) <= 1000

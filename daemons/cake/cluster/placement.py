@@ -180,7 +180,7 @@ def _refusal(demand: Demand, wish: Wish, slots: Sequence[Slot], context: int) ->
     return (
         f"it does not fit: short by {size(each * len(slots))} over {len(slots)} device(s). "
         f"It needs {size(need.weights)} for weights and {size(need.kv)} for {tokens} tokens of KV, "
-        f"and the nodes offer {size(offered)}. "
+        f"besides scratch, and the nodes offer {size(offered)}. "
         f"It would fit with {' or '.join([*remedies, 'more memory'])}"
     )
 

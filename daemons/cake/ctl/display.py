@@ -103,7 +103,8 @@ def show_status(console: Console, status: Status) -> None:
     console.print(Text(printable(f"{status['role']}, {status['problem'] or 'healthy'}, {where}\n")))
     show_nodes(console, status["nodes"])
     for model in status["models"]:
-        line = f"\n{model['id']}: {progress(model['progress']) if model['progress'] else model['state']}"
+        doing = progress(model["progress"]) if model["progress"] else model["state"]
+        line = f"\n{model['id']}: {doing}"
         if model["context"]:
             line += ", context {context}, {running} running, {waiting} waiting".format(**model)
         console.print(Text(printable(line), "bold"))

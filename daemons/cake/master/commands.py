@@ -54,7 +54,7 @@ class Commands:
         model = running or self._cluster.start(wanted)
         log.info("load asked for", model=wanted.id)
         async with _watching(model, send):
-            while model.problem() and not (model.error or model.closing):  # noqa: ASYNC110
+            while model.problem() and not model.is_stuck:  # noqa: ASYNC110
                 await trio.sleep(0.05)
         if problem := model.problem():
             if not running:

@@ -67,6 +67,12 @@ class Deployment:
         state = "shutting down" if self.closing else self.state
         return f"the model {self.id} is {state}" + (f": {self.error}" if self.error else "")
 
+    @property
+    def is_stuck(self) -> bool:
+        """Whether waiting a moment longer is unlikely to help."""
+        retrying = self.state == "failed" and 0 < self._failures < _QUICK_RETRIES
+        return self.closing or (self.state in ("failed", "waiting for capacity") and not retrying)
+
     def card(self) -> Card:
         if self.closing or self.state not in _ANSWERING or not self._card:
             raise ApiError(503, str(self.problem()))
@@ -84,6 +90,7 @@ class Deployment:
             "progress": vars(self._progress) if self.state == "reading" else None,
             "context": plan and plan.context,
             "kv_tokens": plan and plan.kv_tokens,
+            "predicted": plan and vars(plan.prediction),
             "stages": [stage.status() for stage in self._pipeline.stages] if self._pipeline else [],
             **self.engine.status(),
         }
@@ -166,7 +173,7 @@ class Deployment:
             **{k: described[k] for k in ("stages", "context", "kv_tokens")},
         )
         if self.state not in _ANSWERING:
-            self.enter("loading", self.error if self._failures else None)
+            self.enter("loading", self.error if self.state == "failed" else None)
         try:
             async with self._pipeline.open() as ring:
                 await self._become_ready(checkpoint, plan)

@@ -1,5 +1,6 @@
 """cake-master."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -56,6 +57,8 @@ async def serve(settings: MasterSettings, service: Service) -> None:
         async with background() as machines:  # the local worker outlasts the sessions, to drain
             if local:
                 machines.start_soon(local.run, key, folder, service.journal)
+            # It swaps itself for a lazy module as it loads, so two threads cannot both be first.
+            await trio.to_thread.run_sync(importlib.import_module, "transformers")
             identity = Identity(await trio.to_thread.run_sync(stretch, key))
             async with background() as nursery:
                 nodes = Nodes(settings.name, identity, nursery)

@@ -23,7 +23,7 @@ from cake.wire.messages import (
     Welcome,
 )
 
-_SETTLING = 5  # seconds before a new node is trusted with a move, doubled each time it is lost
+_SETTLING = 5  # seconds before a new node is trusted with a move, doubled if it keeps being lost
 _FORGET = 600  # seconds after a discovered node's last advert
 _MOST_ADDRESSES = 8
 _PROBE = 512 << 10  # bytes that time a link
@@ -182,7 +182,7 @@ class Nodes:
             node.bandwidth = _PROBE / min([await _echo(node, link, _PROBE) for _ in range(2)])
             node.address, node.master_host = address, link.socket.getsockname()[0]
             node.session, node.error, node.answered = session, None, True
-            node.stable_at = trio.current_time() + _SETTLING * 2 ** min(node.losses, 7)
+            node.stable_at = trio.current_time() + _SETTLING * 2 ** min(max(node.losses - 1, 0), 7)
             self._name_it(node, node.report.name)
             await race(lambda: _ping(link), lambda: self._listen(node, link))
 

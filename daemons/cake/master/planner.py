@@ -182,6 +182,6 @@ class Planner:
             "stages": [describe_stage(nodes[stage.slot.node], stage) for stage in plan.stages],
             "context": plan.context,
             "kv_tokens": plan.kv_tokens,
-            "predicted": {"prompt": plan.prediction.prompt, "decode": plan.prediction.decode},
+            "predicted": vars(plan.prediction),
             "topology": topology.dump(workers),
         }

@@ -64,6 +64,8 @@ class Store:
             if not writer.finish():
                 log.warning("weights arrived damaged", digest=blob.digest)
                 wrong.append(blob)
+        if blobs:
+            await tell(Progress("fetched", done, total))
         return wrong
 
 
