@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import trio
@@ -49,6 +50,16 @@ def read_topology(text: str | None) -> dict[Address, topology.Worker]:
 
 def _devices(node: Node) -> tuple[Device, ...]:
     return node.report.devices if node.report else ()
+
+
+def _agreed_rates(device: Device, key: str, others: Iterable[Device]) -> tuple[float, float]:
+    """Averaged over devices of one make that measured about the same, and differ only by chance."""
+    twins = [o.rates[key] for o in others if o.name == device.name and key in o.rates]
+    token, prompt = (
+        fmean(twin[phase] for twin in twins if 0.75 < twin[phase] / own < 1 / 0.75)
+        for phase, own in enumerate(device.rates[key])
+    )
+    return token, prompt
 
 
 class Planner:
@@ -107,9 +118,9 @@ class Planner:
 
     def _slots(self, nodes: Sequence[Node]) -> list[Slot]:
         pools: dict[str, list[Device]] = defaultdict(list)
-        for node in self._nodes.up():
-            for device in _devices(node):
-                pools[device.pool].append(device)
+        everything = [device for node in self._nodes.up() for device in _devices(node)]
+        for device in everything:
+            pools[device.pool].append(device)
         memory = {
             name: min(d.pool_free for d in on) + sum(d.held for d in on)
             for name, on in pools.items()
@@ -123,7 +134,10 @@ class Planner:
                 pool_memory=memory[device.pool],
                 overhead=device.overhead,
                 tflops=device.tflops,
-                rates={kind: device.rates[self._measure.key(kind)] for kind in self._measure.kinds},
+                rates={
+                    kind: _agreed_rates(device, self._measure.key(kind), everything)
+                    for kind in self._measure.kinds
+                },
                 round_trip=node.round_trip,
                 bandwidth=node.bandwidth,
                 local=bool(node.owner),

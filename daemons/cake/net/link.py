@@ -15,6 +15,7 @@ import trio
 
 from cake.net.address import Address
 from cake.net.identity import Identity
+from cake.net.tls import TlsStream
 from cake.wire import frames
 from cake.wire.messages import Failure, Message
 
@@ -49,6 +50,8 @@ def _as_link_error() -> Iterator[None]:
         yield
     except frames.ProtocolError as error:
         raise MismatchError(str(error)) from None
+    except ssl.SSLError as error:
+        raise LinkError(f"the connection broke: {error}") from None
     except OSError as error:
         cause = error.__cause__ or error
         first = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause
@@ -60,7 +63,7 @@ def _as_link_error() -> Iterator[None]:
 
 
 class Link:
-    def __init__(self, stream: trio.abc.Stream, transport: trio.SocketStream) -> None:
+    def __init__(self, stream: TlsStream | trio.SocketStream, transport: trio.SocketStream) -> None:
         self._stream, self.socket = stream, transport.socket
         self._decoder, self._sending = frames.Decoder(), trio.StrictFIFOLock()
 
@@ -91,7 +94,7 @@ class Link:
     async def receive(self, *expected: type[Expected], within: float = math.inf) -> Expected:
         with _as_link_error(), trio.fail_after(within):
             while (message := self._decoder.next()) is None:
-                if data := await self._stream.receive_some(1 << 16):
+                if data := await self._stream.receive_some():
                     self._decoder.feed(data)
                 elif self._decoder.mid_frame:
                     raise LinkError("the connection ended in the middle of a frame")
@@ -172,15 +175,12 @@ async def _receive_preamble(transport: trio.SocketStream) -> bytes:
 
 
 async def _secure(transport: trio.SocketStream, context: ssl.SSLContext, server_side: bool) -> Link:
-    # Frames carry their own length, so TLS's closing alert would add nothing.
-    stream = trio.SSLStream(transport, context, server_side=server_side, https_compatible=True)
+    stream = TlsStream(transport, context, server_side)
     try:
-        await stream.do_handshake()
-    except trio.BrokenResourceError as error:
-        if isinstance(error.__cause__, ssl.SSLCertVerificationError):
-            raise MismatchError(
-                "authentication failed: the peer has a different cluster key"
-            ) from None
+        await stream.handshake()
+    except ssl.SSLCertVerificationError:
+        raise MismatchError("authentication failed: the peer has a different cluster key") from None
+    except (ssl.SSLError, trio.BrokenResourceError):
         # A client that rejects our certificate just hangs up.
         hint = "; it may have a different cluster key" if server_side else ""
         raise LinkError(f"the peer did not complete authentication{hint}") from None

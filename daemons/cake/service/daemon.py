@@ -11,6 +11,7 @@ from typing import NoReturn, TypeVar
 import trio
 
 from cake.host.folders import runtime_folders, state_folder
+from cake.host.heap import reuse_large_buffers
 from cake.net.address import Address, ListenError
 from cake.service.logs import Journal, log, start_logging
 from cake.service.settings import Settings, UsageError
@@ -67,6 +68,7 @@ def run_daemon(
             start_logging(kind.role)
             raise
         journal = start_logging(kind.role)
+        reuse_large_buffers()
         trio.run(run, settings)
     except (UsageError, FatalError, ListenError) as error:
         log.error("cannot run", error=str(error))

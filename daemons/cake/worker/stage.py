@@ -12,6 +12,7 @@ from functools import partial
 
 import trio
 
+from cake.host.heap import reuse_large_buffers
 from cake.net.address import Address
 from cake.net.identity import Identity
 from cake.net.link import Link, LinkError, accept, dial, first_to_open
@@ -118,6 +119,7 @@ async def _main(link: int, door: int) -> None:
 if __name__ == "__main__":
     exit_with_parent()
     start_logging("stage")
+    reuse_large_buffers()
     # Done before the job comes, which is the point of a spare process.
     importlib.import_module(
         "cake.kernels." + ("cpu.backend" if sys.argv[1] == "cpu" else "reference")

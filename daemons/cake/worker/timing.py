@@ -1,8 +1,13 @@
-"""Timing a real back end. Each figure is the best of many, so other work hardly counts."""
+"""Timing a real back end.
+
+Arithmetic takes a steady time, so a prompt's figure is the best of many, and other work on the
+machine hardly counts. Memory's speed really does vary, so one token's figure is the median.
+"""
 
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import numpy as np
 
@@ -19,13 +24,13 @@ def rates(ops: Backend, kind: str, on_cpu: bool) -> tuple[float, float]:
     return _attention(ops, memory, rows) if kind == ATTENTION else _linear(ops, kind, memory, rows)
 
 
-def _best(work: Callable[[], object]) -> float:
+def _times(work: Callable[[], object]) -> list[float]:
     times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < 0.1:  # the first run may compile
+    while len(times) < 4 or sum(times[1:]) < 0.15:  # the first run may compile
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return min(times)
+    return times[1:]
 
 
 def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, float]:
@@ -44,10 +49,11 @@ def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, flo
             ops.linear(x[:count], matrix, out[:count])
         ops.read(out[:1])
 
-    one = size * 2048
-    return len(matrices) * one / _best(partial(run, 1, len(matrices))), rows * one / _best(
-        partial(run, rows, 1)
+    token, prompt = (
+        median(_times(partial(run, 1, len(matrices)))),
+        min(_times(partial(run, rows, 1))),
     )
+    return len(matrices) * size * 2048 / token, rows * size * 2048 / prompt
 
 
 def _attention(ops: Backend, memory: int, rows: int) -> tuple[float, float]:
@@ -66,6 +72,6 @@ def _attention(ops: Backend, memory: int, rows: int) -> tuple[float, float]:
         ops.read(out[:1])
 
     run([Span(0, 1, (page,)) for page in table], len(caches))  # so that the pages exist
-    token = _best(partial(run, [Span(context - 1, 1, table)], len(caches)))
-    prompt = _best(partial(run, [Span(context - rows, rows, table)], 1))
+    token = median(_times(partial(run, [Span(context - 1, 1, table)], len(caches))))
+    prompt = min(_times(partial(run, [Span(context - rows, rows, table)], 1)))
     return len(caches) * numbers / token, rows * numbers / prompt
