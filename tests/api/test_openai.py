@@ -157,6 +157,14 @@ def test_a_web_page_cannot_drive_a_server_without_a_key(master, headers):
     assert httpx.get(f"{master.url}/v1/models", headers=headers).status_code == 403
 
 
+def test_a_request_that_breaks_the_http_parser_harms_nothing_else(master):
+    upgrade = b"Connection: upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Protocol: \xff"
+    with socket.create_connection(("127.0.0.1", master.port)) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n" + upgrade + b"\r\n\r\n")
+        assert connection.recv(100) == b""
+    assert master.complete()
+
+
 def test_the_api_key(site):
     master = site.master(None, "--no-local-worker", CAKE_API_KEY="sesame").healthy()
     eventually(lambda: httpx.get(f"{master.url}/health").status_code == 200)

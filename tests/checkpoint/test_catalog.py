@@ -68,7 +68,9 @@ def test_a_description_is_kept_until_a_file_changes(folder):
     with (folder / "model.safetensors").open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(b"cake")
-    changed, _ = opened(folder)
+    (folder.parent / "catalog/draft-interrupted/entry").mkdir(parents=True)
+    changed, entry = opened(folder)
+    assert list(entry.parent.iterdir()) == [entry]
     assert changed.digest != first.digest
     assert len(changed.digests.items() - first.digests.items()) == 1
 

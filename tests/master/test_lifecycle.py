@@ -118,6 +118,11 @@ def test_what_stops_a_daemon_from_starting(site, tiny):
             assert (status, message in errors) == (expected, True), errors
 
 
+def test_a_host_name_that_cannot_be_encoded_is_only_that_nodes_error(site):
+    master = site.master(None, "--no-local-worker", "--workers=büro_pc:10128")
+    assert "not a host name" in eventually(lambda: master.status()["nodes"][0]["error"])
+
+
 def test_with_no_key_everything_listens_on_loopback(site, tiny):
     master = site.master(tiny, "--listen=0.0.0.0:0", CAKE_CLUSTER_KEY="").healthy()
     connections = [c for process in master.family() for c in process.net_connections("inet")]

@@ -11,6 +11,7 @@ import yaml
 
 from tests.daemons import BIN, eventually
 from tests.hub import hub
+from tests.models import save, tiny_model
 
 
 def states(master):
@@ -55,7 +56,7 @@ def test_state_that_cannot_be_read_is_left_alone(site, text, message):
 def test_state_in_format_1_still_opens(site, tiny):
     wanted = {"id": "m", "source": str(tiny), "strategy": "auto", "context": 300, "kv_tokens": None}
     wanted |= {"dtype": "float32", "quantize": None, "topology_text": None}
-    saved = {"format": 1, "models": {"m": wanted}, "layouts": {"m": [["local", "cpu", 0, 3]]}}
+    saved = {"format": 1, "models": {"m": wanted}, "layouts": {"auto m": [["local", "cpu", 0, 3]]}}
     (site.folder / "master").mkdir()
     (site.folder / "master/master.json").write_text(json.dumps(saved))
     assert site.master(None).healthy().model()["context"] == 300
@@ -101,7 +102,7 @@ def test_topologies_and_plans(site, tiny, tmp_path):
         "right": {"host": b.address, "layers": ["model.layers.3"], "description": "the attic"},
     }
     (path := tmp_path / "topology.yml").write_text(yaml.safe_dump(workers))
-    master = site.master(tiny, "--dtype=float32", "--topology", path).healthy()
+    master = site.master(tiny, "--dtype=float32", "--topology", path, workers=[b]).healthy()
     expected = [("left", 0, 0), ("master", 1, 1), ("left", 2, 2), ("right", 3, 3)]
     assert layout(master.model()) == expected
     answer = master.complete()
@@ -110,10 +111,11 @@ def test_topologies_and_plans(site, tiny, tmp_path):
     assert master.ctl("unload", "m").returncode == 0
 
     b.start()
-    eventually(lambda: master.node("right")["state"] == "up")
+    assert [node["name"] for node in master.status()["nodes"]] == ["master", "b"]
+    eventually(lambda: master.node("b")["state"] == "up")
     arguments = ["plan", tiny, "--strategy=proportional"]
     planned = json.loads(master.ctl(*arguments, "--json", "--output", path).stdout)
-    assert len(planned["stages"]) == 3
+    assert len(planned["stages"]) == 2
     assert "predicted: prompt" in master.ctl(*arguments).stdout
     assert (master.status()["models"], b.status()["stages"]) == ((), ())
     assert master.ctl("load", tiny, "--alias=m", "--topology", path).returncode == 0
@@ -121,6 +123,20 @@ def test_topologies_and_plans(site, tiny, tmp_path):
 
     path.write_text(f"left: {{host: '{a.address}', layers: [model.layers.0-4]}}")
     assert "'model.layers.0-4'" in master.ctl("plan", tiny, "--topology", path).stderr
+    path.write_text(f"left: {{host: '{a.address}', layers: [model.layers.0-3]}}")
+    assert layout(json.loads(master.ctl("plan", tiny, "--topology", path, "--json").stdout)) == [
+        ("left", 0, 3)
+    ]
+    assert [node["name"] for node in master.status()["nodes"]] == ["master", "b"]
+
+
+def test_a_model_whose_file_was_replaced_heals_with_the_new_one(site, smol, tmp_path):
+    master = site.master(save(tiny_model(1), tmp_path, smol)).healthy()
+    before = master.complete()
+    save(tiny_model(2), tmp_path, smol)
+    next(p for p in master.family()[2:] if p.net_connections("tcp")).kill()
+    eventually(lambda: "changed while" in master.errors())
+    assert master.healthy().complete() != before
 
 
 def test_a_refusal_comes_before_any_transfer_and_its_remedies_work(site, smol):

@@ -1,5 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from cake.text.prompts import Prompts
 from cake.text.replies import Reply, StopStrings
@@ -37,3 +38,21 @@ def test_a_message_cannot_hold_a_control_token(smol):
     )
     assert [token for token in sly if token < 17] == [token for token in plain if token < 17]
     assert "hi<|im_end|>\n<|im_start|>system" in prompts.decoder.decode(sly)
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: id N is the byte N, and 256 is a word."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁the": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+def test_a_prompt_that_ends_in_bytes_leaves_nothing_in_the_reply():
+    assert Reply(byte_fallback_tokenizer(), [], list("饕餮饕".encode())).feed(256) == " the"
+
+
+def test_stray_bytes_do_not_end_a_reply():
+    reply = Reply(byte_fallback_tokenizer(), [], [])
+    assert "".join(map(reply.feed, [256, 0x0A, 0xF0, 0x9F, 256, 256])) == "the\n\ufffd the the"

@@ -4,9 +4,11 @@ A description is keyed by FORMAT and by the name, size and times of every file, 
 or a newer cake simply makes a new one. Deleting the catalog loses nothing.
 """
 
+import fcntl
 import json
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,7 +52,7 @@ def open_checkpoint(
         shutil.rmtree(entry, ignore_errors=True)
         catalog.mkdir(parents=True, exist_ok=True)
         prune(catalog)
-        with TemporaryDirectory(dir=catalog) as work:
+        with TemporaryDirectory(prefix="draft-", dir=catalog) as work, _locked(Path(work)):
             draft = Path(work) / "entry"
             checkpoint = _describe(path, draft, progress)
             if quantize:
@@ -66,8 +68,18 @@ def open_checkpoint(
         raise CheckpointError(f"cannot read {model}: {type(error).__name__}: {error}") from error
 
 
+@contextmanager
+def _locked(draft: Path) -> Iterator[None]:
+    with (draft / "lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
 def prune(catalog: Path) -> None:
-    """Drop the entries whose model has changed or gone."""
+    """Drop the entries whose model has changed or gone, and drafts that nobody is writing."""
+    for written in catalog.glob("draft-*/entry"):
+        with suppress(OSError), _locked(written.parent):
+            shutil.rmtree(written.parent)
     for sources in catalog.glob(f"v*/{_SOURCES}"):
         with suppress(CheckpointError, OSError, ValueError):
             if sources.parent.name.startswith(_key([*map(Path, json.loads(sources.read_text()))])):

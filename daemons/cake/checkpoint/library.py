@@ -40,14 +40,15 @@ def delete(model: str) -> None:
     if model not in downloaded():
         raise CheckpointError(f"{model} is not a downloaded model; see `cakectl models`")
     name, _, file = model.partition(":")
-    root = cached(name, file) if file else cached_folder(name)
-    assert root
-    links = {root} if file else set(folder.files(root))
-    (repo,) = (repo for repo in _repositories() if repo.repo_id == name)
-    entries = [entry for revision in repo.revisions for entry in revision.files]
-    blobs = {link.resolve() for link in links}
-    for entry in entries:
-        if entry.blob_path.resolve() in blobs:
-            entry.file_path.unlink(missing_ok=True)
-    for blob in blobs:
-        blob.unlink(missing_ok=True)
+    root = None if file else cached_folder(name)
+    names = {path.name for path in folder.files(root)} if root else {file}
+    cache = scan_cache_dir()
+    files = [
+        entry
+        for repo in cache.repos
+        if (repo.repo_type, repo.repo_id) == ("model", name)
+        for revision in repo.revisions
+        for entry in revision.files
+        if entry.file_path.relative_to(revision.snapshot_path).as_posix() in names
+    ]
+    cache.delete_files(*files).execute()  # which keeps content that anything else links to

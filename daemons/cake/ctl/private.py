@@ -31,8 +31,9 @@ _NOT_PRIVATE = (
 @contextmanager
 def private_cluster(model: str | None) -> Iterator[Client]:
     hidden = {f"CAKE_{name}" for name in _NOT_PRIVATE}
-    environment = {"CAKE_STATE_DIR": str(state_folder("private"))}
-    environment |= {name: value for name, value in os.environ.items() if name not in hidden}
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    given = environment.get("CAKE_STATE_DIR")  # never a real master's own, with its saved models
+    environment["CAKE_STATE_DIR"] = f"{given}/private" if given else str(state_folder("private"))
     with TemporaryDirectory(prefix="cake-") as folder:
         socket, log = Path(folder) / "master.sock", Path(folder) / "log"
         options = [f"--socket={socket}", "--api=127.0.0.1:0", "--no-discovery"]

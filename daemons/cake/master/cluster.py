@@ -58,7 +58,7 @@ class Cluster:
         }
 
     def start(self, wanted: Wanted, vital: bool = False) -> Deployment:
-        """The master gives up if a `vital` model cannot be read."""
+        """The master gives up if a `vital` model cannot be read at the start."""
         self._deployments[wanted.id] = model = Deployment(wanted, self.shared)
         self._nursery.start_soon(self._keep_serving, model, vital)
         return model
@@ -68,14 +68,16 @@ class Cluster:
             while True:
                 try:
                     await model.run()
+                    continue
                 except (CheckpointError, PlanError) as error:
-                    if vital:
+                    if vital and not model.has_served:
                         raise FatalError(str(error)) from None
                     model.enter("failed", str(error))
                 except Exception as error:  # one model's fault must not end the others
                     log.error("deployment crashed", model=model.id, exc_info=True)
                     model.enter("failed", f"an internal error: {type(error).__name__}")
-                model.plans = []
+                finally:
+                    model.plans = []
                 await trio.sleep(_RETRY_SECONDS)
 
     async def stop(self, model: Deployment) -> None:

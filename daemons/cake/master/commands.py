@@ -76,11 +76,10 @@ class Commands:
         model = Deployment(self._wanted(arguments), self._cluster.shared)
         async with _watching(model, send):
             checkpoint, _ = await model.read()
-            planner = await model.planner(checkpoint)
-        layout = self._state.layouts.get(model.id, [])
-        await send(
-            {"result": planner.describe(planner.plan_near(self._cluster.shared.nodes.up(), layout))}
-        )
+            async with model.planning(checkpoint) as planner:
+                nodes, layout = self._cluster.shared.nodes.up(), self._state.layout(model.wanted)
+                result = planner.describe(planner.plan_near(nodes, layout))
+        await send({"result": result})
 
     async def pull(self, arguments: Arguments, send: Send) -> None:
         model = Deployment(Wanted.model_validate(arguments), self._cluster.shared)

@@ -5,8 +5,8 @@ engine recomputing whatever requests are open.
 """
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import background, race
 from cake.text.prompts import Prompts
-from cake.wire.messages import Progress
+from cake.wire.messages import HEARTBEAT_SECONDS, Progress
 
 _QUICK_RETRIES = 3  # before requests stop waiting for a new pipeline
 _ANSWERING = ("ready", "moving", "recovering")
@@ -52,7 +52,7 @@ class Deployment:
         self.wanted, self._shared, self._nodes = wanted, shared, shared.nodes
         self.id, self.created = wanted.id, int(time.time())
         self.engine, self.scope = Engine(), trio.CancelScope()
-        self.state, self.closing = "reading", False
+        self.state, self.closing, self.has_served = "reading", False, False
         self.error: str | None = None
         self.plans: list[Plan] = []  # the one in use, and the one that it is moving to
         self._progress, self._log = Progress("", 0, 0), ProgressLog(model=self.id)
@@ -112,32 +112,28 @@ class Deployment:
         self._progress = Progress(phase, done, total)
         self._log.note(self._progress)
 
-    async def planner(self, checkpoint: Checkpoint) -> Planner:
-        """Returns once the workers have answered, or the time for that is up."""
+    @asynccontextmanager
+    async def planning(self, checkpoint: Checkpoint) -> AsyncIterator[Planner]:
+        """Begins once the workers have answered, or the time for that is up."""
         planner = Planner(self.wanted, checkpoint, self._nodes, lambda: self._shared.taken(self.id))
-        self.state = "waiting for workers"
-        await trio.sleep_until(self._shared.discovered_at)
-        while awaited := self._nodes.awaited():
-            deadline = max(node.known_at for node in awaited) + self._shared.worker_wait
-            with trio.move_on_at(deadline) as waiting:
-                await self._nodes.changes.wait()
-            if waiting.cancelled_caught:
-                log.warning("planning without some workers", workers=[n.name for n in awaited])
-                break
-        self.state = "measuring"
-        await planner.measure(self._nodes.up())
-        return planner
+        with self._nodes.including(planner.hosts):
+            self.state = "waiting for workers"
+            await trio.sleep_until(self._shared.discovered_at)
+            await self._nodes.until_answered(self._shared.worker_wait)
+            self.state = "measuring"
+            await planner.measure(self._nodes.up())
+            yield planner
 
     async def run(self) -> None:
-        """Raises CheckpointError or PlanError if no cluster could serve the model."""
-        self.state = "reading"
+        """Returns if the files change. Raises CheckpointError or PlanError if nothing would do."""
+        self.state, self._prompts = "reading", None
         checkpoint, folder = await self.read()
         async with background() as nursery:
             nursery.start_soon(self._read_tokenizer, folder)
-            planner = await self.planner(checkpoint)
-            while True:
-                self.plans = [await self._find_plan(planner)]
-                await self._serve(checkpoint, planner)
+            async with self.planning(checkpoint) as planner:
+                while self.state != "failed" or await self.read() == (checkpoint, folder):
+                    self.plans = [await self._find_plan(planner)]
+                    await self._serve(checkpoint, planner)
 
     async def _read_tokenizer(self, folder: Path) -> None:
         self._prompts = await trio.to_thread.run_sync(Prompts, folder, abandon_on_cancel=True)
@@ -147,21 +143,29 @@ class Deployment:
         return [n for n in self._nodes.up() if self._standing.is_good(n.key, trio.current_time())]
 
     async def _find_plan(self, planner: Planner) -> Plan:
-        """Does without nodes that keep failing or flapping, if the others are enough."""
         if self.state == "moving" and self.plans[-1].nodes <= {n.key for n in self._nodes.up()}:
             return self.plans[-1]
+        with suppress(ShortfallError):
+            plan = self._plan_now(planner)
+            if not self._card or plan.context >= self._card.context:
+                return plan
         while True:
+            # Before settling for less, hear again what is free, now that the old stages are gone.
+            await trio.sleep(1.2 * HEARTBEAT_SECONDS)
             await planner.measure(self._nodes.up())
-            layout, now = self._shared.state.layouts.get(self.id, []), trio.current_time()
-            steady = [n for n in self._trusted() if not n.losses or n.stable_at <= now]
             try:
-                with suppress(ShortfallError):
-                    return planner.plan_near(steady, layout)
-                return planner.plan_near(self._nodes.up(), layout)
+                return self._plan_now(planner)
             except ShortfallError as error:
                 self.plans = []
                 self.enter("waiting for capacity", str(error))
-            await trio.sleep(0.5)
+
+    def _plan_now(self, planner: Planner) -> Plan:
+        """Does without nodes that keep failing or flapping, if the others are enough."""
+        layout, now = self._shared.state.layout(self.wanted), trio.current_time()
+        with suppress(ShortfallError):
+            steady = [n for n in self._trusted() if not n.losses or n.stable_at <= now]
+            return planner.plan_near(steady, layout)
+        return planner.plan_near(self._nodes.up(), layout)
 
     async def _serve(self, checkpoint: Checkpoint, planner: Planner) -> None:
         plan = self.plans[0]
@@ -192,12 +196,8 @@ class Deployment:
         assert self._prompts
         stop_ids, vocabulary = frozenset(checkpoint.stop_ids), checkpoint.spec.vocabulary
         self._card = Card(self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling)
-        self._failures, state = 0, self._shared.state
-        state.layouts[self.id] = [
-            (s.slot.node, s.slot.device, s.layers[0], s.layers[-1]) for s in plan.stages
-        ]
-        with suppress(OSError):  # without it, a restart at worst sends some weights again
-            state.save()
+        self._failures, self.has_served = 0, True
+        self._shared.state.remember(self.wanted, plan)
         self.enter("ready")
 
     async def _recover(self, error: StageError, pipeline: Pipeline) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -33,7 +35,8 @@ class Node:
     def __init__(self, name: str, owner: str | None = None) -> None:
         """The master's own local worker is known by the secret `owner`."""
         self.name, self.owner = name, owner
-        self.label: str | None = None  # the name that a topology gives it
+        self.labels: list[str] = []  # the names that topologies give it
+        self.scope = trio.CancelScope()
         self.worker: str | None = None  # which process it is
         self.given: list[Address] = []  # by the user
         self.heard: list[Address] = []  # from its adverts, which may lead elsewhere
@@ -82,20 +85,50 @@ class Nodes:
     def up(self) -> list[Node]:
         return [node for node in self.all if node.state == "up"]
 
-    def awaited(self) -> list[Node]:
-        """The nodes that have yet to answer."""
-        return [n for n in self.all if n.state == "measuring" or not n.answered]
+    async def until_answered(self, patience: float) -> None:
+        """Wait for every node to answer, but for none longer than `patience` since it was known."""
+        while awaited := [n for n in self.all if n.state == "measuring" or not n.answered]:
+            with trio.move_on_at(max(node.known_at for node in awaited) + patience) as waiting:
+                await self.changes.wait()
+            if waiting.cancelled_caught:
+                log.warning("planning without some workers", workers=[n.name for n in awaited])
+                return
 
-    def at(self, address: Address) -> Node | None:
+    def _at(self, address: Address) -> Node | None:
         return next((node for node in self.all if address in node.given), None)
 
-    def add(self, address: Address, name: str | None = None, owner: str | None = None) -> None:
-        if not (node := self.at(address)):
-            node = self._start(Node(name or str(address), owner))
-            node.given.append(address)
-        if name and not node.owner:
-            node.label = name
-            self._name_it(node, name)
+    def add(self, address: Address, name: str | None = None, owner: str | None = None) -> Node:
+        node = self._at(address) or self._start(Node(name or str(address), owner))
+        node.given.append(address)
+        return node
+
+    @contextmanager
+    def including(self, hosts: Mapping[Address, str]) -> Iterator[None]:
+        """Dial these workers too, and call them by these names, until the block ends."""
+        for address, name in hosts.items():
+            node = self.add(address, name)
+            node.labels.append(name)
+            self._name_it(node)
+        try:
+            yield
+        finally:
+            for address, name in hosts.items():
+                if holder := self._at(address):
+                    self._withdraw(holder, address, name)
+
+    def _withdraw(self, node: Node, address: Address, label: str) -> None:
+        node.given.remove(address)
+        node.labels.remove(label)
+        if node.given or node.heard:
+            self._name_it(node)
+        else:
+            self._forget(node)
+
+    def _forget(self, node: Node) -> None:
+        self.all.remove(node)
+        node.session = None
+        node.scope.cancel()
+        self.changes.announce()
 
     def hear(self, advert: Advert, host: str) -> None:
         address = Address(host, advert.port)
@@ -114,7 +147,7 @@ class Nodes:
         if address not in node.heard:
             node.heard = [*node.heard, address][-_MOST_ADDRESSES:]
         if not same:
-            self._name_it(node, advert.name)
+            self._name_it(node)
             log.info("worker discovered", node=node.name, address=str(address))
 
     def _start(self, node: Node) -> Node:
@@ -122,26 +155,22 @@ class Nodes:
         self._nursery.start_soon(self._keep_connected, node)
         return node
 
-    def _name_it(self, node: Node, name: str) -> None:
-        name, others = node.label or name, {other.name for other in self.all if other is not node}
+    def _name_it(self, node: Node) -> None:
+        said, others = node.report or node.advert, {n.name for n in self.all if n is not node}
+        name = node.labels[-1] if node.labels else said.name if said else node.name
         place = f"{name}@{node.address or (node.given + node.heard)[0]}"
-        node.name = next(n for n in (name, place, f"{place}#{node.worker}") if n not in others)
+        node.name = next(n for n in (name, place, f"{place}#{id(node)}") if n not in others)
 
     async def _keep_connected(self, node: Node) -> None:
         pause = 0.05
-        while node in self.all:
-            try:
-                await self._hold_session(node)
-            except LinkError as error:
-                pause = (
-                    0.05
-                    if node.session
-                    else 5
-                    if isinstance(error, MismatchError)
-                    else min(2 * pause, 1)
-                )
-                self._lose(node, error)
-                await trio.sleep(pause)
+        with node.scope:
+            while True:
+                try:
+                    await self._hold_session(node)
+                except LinkError as error:
+                    pause = 0.05 if node.session else min(2 * pause, 1)
+                    self._lose(node, error)
+                    await trio.sleep(5 if isinstance(error, MismatchError) else pause)
 
     def _lose(self, node: Node, error: LinkError) -> None:
         now = trio.current_time()
@@ -156,7 +185,7 @@ class Nodes:
         )
         node.link, node.session, node.error, node.stable_at = None, None, str(error), math.inf
         if not node.given and now > node.heard_at + _FORGET:
-            self.all.remove(node)
+            self._forget(node)
         self.changes.announce()
 
     async def open(self, node: Node, address: Address) -> Link:
@@ -183,7 +212,7 @@ class Nodes:
             node.address, node.master_host = address, link.socket.getsockname()[0]
             node.session, node.error, node.answered = session, None, True
             node.stable_at = trio.current_time() + _SETTLING * 2 ** min(max(node.losses - 1, 0), 7)
-            self._name_it(node, node.report.name)
+            self._name_it(node)
             await race(lambda: _ping(link), lambda: self._listen(node, link))
 
     def _merge(self, node: Node) -> bool:
@@ -191,10 +220,9 @@ class Nodes:
         twin = next((n for n in self.all if n.link and n.worker == node.worker), None)
         if twin:
             twin.given += node.given
-            twin.label = node.label or twin.label
-            self.all.remove(node)
-            self._name_it(twin, twin.report.name if twin.report else twin.name)
-            self.changes.announce()
+            twin.labels += node.labels
+            self._forget(node)
+            self._name_it(twin)
         return twin is not None
 
     async def _listen(self, node: Node, link: Link) -> None:

@@ -87,8 +87,7 @@ class Planner:
         contexts(self._demand, self._wish)
         self._workers = read_topology(wanted.topology_text)
         topology.check(list(self._workers.values()), spec.layers)
-        for address, worker in self._workers.items():
-            nodes.add(address, worker.name)
+        self.hosts = {address: worker.name for address, worker in self._workers.items()}
         kinds = {
             kind for part in (*self._demand.layers, self._demand.head) for kind in part.weights
         }
@@ -170,11 +169,7 @@ class Planner:
         """Keeps to `layout`, whose weights the workers have, unless that is clearly worse."""
         best = self.plan(nodes)
         pins = tuple(Pin(range(a, z + 1), frozenset({key}), device) for key, device, a, z in layout)
-        if (
-            pins
-            and pins[-1].layers.stop == len(self._demand.layers)
-            and self._wanted.topology_text is None
-        ):
+        if pins and pins[-1].layers.stop == len(self._demand.layers):
             with suppress(ShortfallError):
                 same = make_plan(self._demand, replace(self._wish, pins=pins), self._slots(nodes))
                 return best if self.improves(best, same) else same

@@ -1,10 +1,12 @@
 """What the master remembers across a restart: the models wanted, and where each one last ran."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from cake.cluster.placement import Plan
 from cake.service.daemon import FatalError
 from cake.service.files import write_atomically
 from cake.service.settings import ModelOptions
@@ -30,7 +32,7 @@ class State:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "master.json"
         self._saved = self._read() if self._path.exists() else _Saved()
-        self.models, self.layouts = self._saved.models, self._saved.layouts
+        self.models = self._saved.models
 
     def _read(self) -> _Saved:
         """A file that cannot be read is left as it is."""
@@ -41,6 +43,19 @@ class State:
             return _Saved.model_validate(document)
         except (OSError, ValueError, ValidationError, KeyError, TypeError) as error:
             raise FatalError(f"cannot read {self._path}; repair or remove it: {error}") from None
+
+    def layout(self, wanted: Wanted) -> list[Where]:
+        """Where the model last ran under the same strategy. A topology says so for itself."""
+        if wanted.topology_text is not None:
+            return []
+        return self._saved.layouts.get(f"{wanted.strategy} {wanted.id}", [])
+
+    def remember(self, wanted: Wanted, plan: Plan) -> None:
+        if wanted.topology_text is None:
+            stages = [(s.slot.node, s.slot.device, s.layers[0], s.layers[-1]) for s in plan.stages]
+            self._saved.layouts[f"{wanted.strategy} {wanted.id}"] = stages
+            with suppress(OSError):  # without it, a restart at worst sends some weights again
+                self.save()
 
     def save(self) -> None:
         write_atomically(self._path, self._saved.model_dump_json(indent=1).encode())

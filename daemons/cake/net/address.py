@@ -5,6 +5,8 @@ import os
 import socket
 from typing import NamedTuple
 
+import trio
+
 
 class ListenError(Exception):
     pass
@@ -20,6 +22,8 @@ class Address(NamedTuple):
         bare = host.removeprefix("[").removesuffix("]")
         if not bare or (":" in host and host == bare) or not port.isdecimal() or int(port) > 65535:
             raise ValueError(f"{text!r} is not HOST:PORT, such as 192.168.1.5:10128 or [::1]:10128")
+        if not bare.isprintable():
+            raise ValueError(f"{text!r} is not a host name")
         return cls(bare, int(port))
 
     def __str__(self) -> str:
@@ -47,3 +51,7 @@ def listen(address: Address, option: str) -> socket.socket:
 
 def bound(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
+
+
+def accepting(listener: socket.socket) -> trio.SocketListener:
+    return trio.SocketListener(trio.socket.from_stdlib_socket(listener))

@@ -56,6 +56,8 @@ def _as_link_error() -> Iterator[None]:
         cause = error.__cause__ or error
         first = cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause
         raise LinkError(f"cannot connect: {first}") from None
+    except UnicodeError as error:
+        raise LinkError(f"that is not a host name: {error}") from None
     except trio.TooSlowError:
         raise LinkError("the peer did not answer in time") from None
     except (trio.BrokenResourceError, trio.ClosedResourceError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from cake.net.address import ListenError
+from cake.net.address import ListenError, accepting
 from cake.net.link import Link, LinkError
 from cake.service.logs import Journal, log
 from cake.service.tasks import race
@@ -85,9 +85,7 @@ async def serve_control(listener: socket.socket, commands: Mapping[str, Handler]
             command = await link.receive(Command)
             await race(partial(_answer, link, command, commands), link.receive)  # or it hangs up
 
-    await trio.serve_listeners(
-        serve, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
-    )
+    await trio.serve_listeners(serve, [accepting(listener)])
 
 
 async def _answer(link: Link, command: Command, commands: Mapping[str, Handler]) -> None:

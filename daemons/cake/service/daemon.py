@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from cake.service.logs import Journal, log, start_logging
 from cake.service.settings import Settings, UsageError
 from cake.service.tasks import background
 
-DRAIN_SECONDS = 7  # Docker kills after 10
+DRAIN_SECONDS, _LAST_SECOND = 7, 9.5  # Docker kills after 10
 
 S = TypeVar("S", bound=Settings)
 
@@ -56,6 +57,7 @@ def run_daemon(
                 await anext(signals)
                 log.info("stopping")
                 service.stopping.set()
+                threading.Timer(_LAST_SECOND, _exit, [1]).start()
 
             async with background() as nursery:
                 nursery.start_soon(watch)

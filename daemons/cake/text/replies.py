@@ -38,8 +38,20 @@ class Reply:
         """`continues` is the prompt if the reply runs on from it, which may take a space."""
         self._tokenizer, self.stops = tokenizer, StopStrings(stops)
         self._stream = DecodeStream(skip_special_tokens=True)
-        for token in continues[-8:]:
-            self._stream.step(tokenizer, token)
+        tails = (list(continues[first:]) for first in range(-8, 0))
+        for token in next((t for t in tails if not tokenizer.decode(t).startswith("\ufffd")), []):
+            self._decode(token)
 
     def feed(self, token: int) -> str:
-        return self.stops.feed(self._stream.step(self._tokenizer, token) or "")
+        return self.stops.feed(self._decode(token))
+
+    def _decode(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # its only type, for stray bytes that spoil text it has already given out
+            self._stream = DecodeStream(skip_special_tokens=True)
+            alone: str = self._stream.step(self._tokenizer, token) or ""
+            # A token at the start loses its leading space, which it keeps after another.
+            return "\ufffd" + (
+                alone and str(self._tokenizer.decode([token] * 2)).removeprefix(alone)
+            )

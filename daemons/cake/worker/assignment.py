@@ -64,12 +64,12 @@ class Assignment:
                 await self._until_hung_up()  # closing on unread pieces would lose the message
 
     async def _run_stage(self, load: Load, processes: Processes) -> None:
-        async with processes.take() as self.process:
-            try:
+        try:
+            async with processes.take() as self.process:
                 await self.process.link.send(load)
                 await race(partial(self._relay, self.process, processes), self._until_hung_up)
-            finally:
-                self.process = None
+        finally:
+            self.process = None
 
     def held(self) -> int:
         """The memory that the stage takes now. A CPU's pages are taken only once they are used."""

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from cake.host.cpus import detect_cpus
-from cake.net.address import bound, listen
+from cake.net.address import accepting, bound, listen
 from cake.net.discovery import PORT
 from cake.net.identity import Identity, stretch
 from cake.service.children import exit_with_parent
@@ -72,7 +72,7 @@ async def serve(settings: WorkerSettings, service: Service, owner: str | None = 
                 nursery.start_soon(serve_control, control, common_commands(status, service.journal))
             if advertiser:
                 nursery.start_soon(advertiser.run, supervisor.report)
-            listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+            listeners = [accepting(listener)]
             nursery.start_soon(trio.serve_listeners, supervisor.serve, listeners)
             log.info("listening", name=settings.name, address=str(address))
             nursery.start_soon(supervisor.prepare)

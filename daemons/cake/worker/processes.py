@@ -86,6 +86,8 @@ class Processes:
             raise
         finally:
             stage.process.kill()
+            with trio.move_on_after(3, shield=True):  # so the next report counts its memory
+                await stage.process.wait()
             stage.done.set()
 
     async def _run(self, task_status: trio.TaskStatus[StageProcess]) -> None:

@@ -10,6 +10,7 @@ import zstandard
 from cake.checkpoint import content
 from cake.net.link import Link
 from cake.service.logs import log
+from cake.service.tasks import Changes
 from cake.wire.messages import Blob, Piece, Progress, Want
 from cake.worker.cache import BlobWriter, CacheError, WeightCache
 
@@ -20,7 +21,9 @@ class Store:
     """With no cache, this is the master's own local worker, which reads the files in place."""
 
     def __init__(self, cache: WeightCache | None) -> None:
-        self._cache, self._fetching = cache, trio.Lock()
+        self._cache = cache
+        self._claimed: dict[str, int] = {}  # blobs in progress, and their bytes still to come
+        self._changes = Changes()
         self.bytes_received = 0
 
     @asynccontextmanager
@@ -35,7 +38,7 @@ class Store:
             yield tensors
             return
         with cache.using(blobs):
-            async with self._fetching:  # two stages may want the same blob
+            async with self._claiming({blob.digest for blob in blobs}):
                 missing = await _check(blobs, cache.verify, tell)
                 # A resumed blob can be wrong from before, so it gets a second, whole, try.
                 for _ in range(2):
@@ -46,13 +49,26 @@ class Store:
                 )
             yield {n: replace(b, path=str(cache.path(b)), offset=0) for n, b in tensors.items()}
 
+    @asynccontextmanager
+    async def _claiming(self, digests: set[str]) -> AsyncIterator[None]:
+        """Stages that want the same blob take turns, and the others do not wait."""
+        await self._changes.until(lambda: digests.isdisjoint(self._claimed))
+        self._claimed |= dict.fromkeys(digests, 0)
+        try:
+            yield
+        finally:
+            for digest in digests:
+                del self._claimed[digest]
+            self._changes.announce()
+
     async def _fetch(
         self, cache: WeightCache, blobs: list[Blob], link: Link, tell: Tell
     ) -> list[Blob]:
         """Return the blobs that arrived wrong."""
         offsets = {blob.digest: cache.received(blob) for blob in blobs}
         total, done, wrong = sum(blob.size - offsets[blob.digest] for blob in blobs), 0, []
-        await trio.to_thread.run_sync(cache.make_room, total)
+        self._claimed |= {blob.digest: blob.size - offsets[blob.digest] for blob in blobs}
+        cache.make_room(sum(self._claimed.values()) if blobs else 0)
         if blobs:
             await link.send(Want(offsets))
         for blob in blobs:
@@ -61,6 +77,7 @@ class Store:
                 await tell(Progress("fetching", done, total))
                 size = await trio.to_thread.run_sync(_write, writer, await link.receive(Piece))
                 done, self.bytes_received = done + size, self.bytes_received + size
+                self._claimed[blob.digest] = writer.missing
             if not writer.finish():
                 log.warning("weights arrived damaged", digest=blob.digest)
                 wrong.append(blob)
