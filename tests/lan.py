@@ -1,6 +1,6 @@
 """Hosts in network namespaces of their own, joined by a bridge in one more.
 
-Nothing here touches this machine's own network, and a namespace ends with the process that holds it.
+Nothing here touches this machine's own network, and a namespace ends with the process holding it.
 """
 
 import ctypes

@@ -46,7 +46,8 @@ def test_chat_streamed_and_not(master):
         "".join(c.choices[0].delta.content or "" for c in chunks)
         == whole.choices[0].message.content
     )
-    assert (done, last.choices, last.usage) == ("data: [DONE]", [], whole.usage)
+    assert (done, last.choices, last.usage.total_tokens) == ("data: [DONE]", [], 45)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 
 def test_content_parts_and_the_developer_role(master):
@@ -55,7 +56,7 @@ def test_content_parts_and_the_developer_role(master):
         reply = master.client.chat.completions.create(
             model="m", messages=messages, temperature=0, max_completion_tokens=5
         )
-        return reply.choices[0].message.content, reply.usage
+        return reply.choices[0].message.content, reply.usage.total_tokens
 
     assert answer("developer", [{"type": "text", "text": "Be brief."}]) == answer(
         "system", "Be brief."

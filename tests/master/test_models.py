@@ -55,7 +55,7 @@ def test_state_that_cannot_be_read_is_left_alone(site, text, message):
 
 def test_state_in_format_1_still_opens(site, tiny):
     wanted = {"id": "m", "source": str(tiny), "strategy": "auto", "context": 300, "kv_tokens": None}
-    wanted |= {"dtype": "float32", "quantize": None, "topology_text": None}
+    wanted |= {"dtype": "float32", "quantize": None, "draft": "off", "topology_text": None}
     saved = {"format": 1, "models": {"m": wanted}, "layouts": {"auto m": [["local", "cpu", 0, 3]]}}
     (site.folder / "master").mkdir()
     (site.folder / "master/master.json").write_text(json.dumps(saved))

@@ -2,9 +2,11 @@
 
 from collections import deque
 
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cake.scheduling.drafts import Lookup
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Scheduler, Sequence
 
@@ -12,7 +14,9 @@ SIZE = 4
 
 
 def next_token(tokens):
-    return hash(tuple(tokens)) % 50
+    """Mostly a cycle, which drafts can guess, but thrown off now and then by any earlier token."""
+    whole = hash(tuple(tokens))
+    return whole % 5 if whole % 11 == 0 else tokens[-1] % 3 + 1
 
 
 def alone(prompt, limit):
@@ -32,10 +36,11 @@ class Pipeline:
         return step
 
     def _run(self, chunk):
-        places = [(chunk.sequence.pages[p // SIZE], p % SIZE) for p in range(chunk.end)]
-        for position in range(chunk.start, chunk.end):
-            self.slots[places[position]] = chunk.sequence.tokens[position]
-        return [next_token([self.slots[place] for place in places])] if chunk.samples else []
+        end, pages = chunk.start + len(chunk.ids), chunk.sequence.table.pages
+        places = [(pages[position // SIZE], position % SIZE) for position in range(end)]
+        self.slots |= dict(zip(places[chunk.start :], chunk.ids, strict=True))
+        seen = [self.slots[place] for place in places]
+        return [next_token(seen[: end - back]) for back in reversed(range(chunk.samples))]
 
     def receive(self):
         if self.results:
@@ -45,21 +50,25 @@ class Pipeline:
         return list(iter(self.send, []))
 
 
-REQUESTS = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=20), st.integers(1, 12))
+BEGINNINGS = st.sampled_from([[1], [2] * 9, [1, 2, 3] * 5])
+PROMPTS = st.builds(list.__add__, BEGINNINGS, st.lists(st.integers(1, 3), max_size=5))
+REQUESTS = st.tuples(PROMPTS, st.integers(1, 28), st.booleans())
 EVENTS = st.one_of(REQUESTS, st.sampled_from(["send", "send", "receive"]), st.integers(0, 9))
 
 
-@given(st.integers(1, 4), st.integers(1, 16), st.integers(8, 30), st.lists(EVENTS, max_size=80))
+@settings(max_examples=300)
+@given(st.integers(1, 4), st.integers(1, 16), st.integers(12, 40), st.lists(EVENTS, max_size=80))
 def test_every_sequence_gets_what_it_would_alone(stages, budget, pages, events):
     scheduler = Scheduler(Pages(pages, SIZE), stages, budget)
     pipeline, expected = Pipeline(scheduler), {}
     for event in events:
         if isinstance(event, tuple):
             sequence = Sequence(list(event[0]), len(event[0]) + event[1], frozenset({0}))
+            sequence.lookup = Lookup() if event[2] else None
             expected[sequence] = alone(event[0], sequence.limit)
             scheduler.add(sequence)
         elif event == "send":
-            assert sum(chunk.end - chunk.start for chunk in pipeline.send()) <= budget
+            assert sum(len(chunk.ids) for chunk in pipeline.send()) <= budget
         elif event == "receive":
             pipeline.receive()
         elif event < len(expected):
@@ -86,7 +95,7 @@ def started(stages, budget, *prompts):
 
 def test_chunks_of_one_prompt_fill_every_stage():
     steps = started(3, 10, [1] * 100).fill()
-    assert [(chunk.start, chunk.end) for (chunk,) in steps] == [
+    assert [(chunk.start, chunk.start + len(chunk.ids)) for (chunk,) in steps] == [
         (0, 10),
         (10, 20),
         (20, 30),
@@ -115,3 +124,34 @@ def test_aborting_frees_pages_while_steps_are_in_flight():
     pipeline.fill()
     pipeline.scheduler.finish(pipeline.scheduler.running[0], "aborted")
     assert pipeline.scheduler.pages.free == 1000
+
+
+def test_a_later_prompt_computes_only_what_is_new():
+    pipeline = started(1, 64, [7] * 18)
+    pipeline.fill()
+    pipeline.scheduler.finish(pipeline.scheduler.running[0], "aborted")
+    pipeline.receive()
+    for prompt in ([7] * 18 + [8], [7] * 16, [8] + [7] * 18):
+        pipeline.scheduler.add(Sequence(prompt, 99))
+    assert [(chunk.start, chunk.sequence.cached) for chunk in pipeline.send()] == [
+        (16, 16),
+        (12, 12),
+        (0, 0),
+    ]
+
+
+@pytest.mark.parametrize("wrong", range(25))
+def test_three_stages_check_drafts_at_once_and_a_wrong_one_changes_nothing(wrong):
+    text = [*range(100, 140), *range(100, 110 + wrong), *range(500, 540)][:80]
+    scheduler = Scheduler(Pages(100, SIZE), 3, 64)
+    scheduler.add(sequence := Sequence(text[:49], 80, lookup=Lookup()))
+    results, deepest = deque(), 0
+    while not sequence.finish:
+        for (chunk,) in iter(scheduler.schedule, []):
+            end = chunk.start + len(chunk.ids)
+            seen = (sequence.tokens + sequence.draft)[:end]
+            positions = range(end - chunk.samples + 1, end + 1)
+            results.append([text[p] if seen[:p] == text[:p] else 999 for p in positions])
+        deepest = max(deepest, len(results))
+        scheduler.apply(results.popleft())
+    assert (sequence.tokens, deepest) == (text, 3)

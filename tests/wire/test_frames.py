@@ -9,7 +9,9 @@ from cake.wire.messages import Failure, Ping, Sampled, Sampling, Span, Step
 MESSAGES = [
     Ping(),
     Failure("é\n"),
-    Step((Span(3, 1, (7,), Sampling(seed=2**64 - 1), ((1,), ())), Span(0, 2, (1, 2))), b"\0\xff"),
+    Step(
+        (Span(3, 1, (7,), 1, Sampling(seed=2**64 - 1), ((1,), ())), Span(0, 2, (1, 2))), b"\0\xff"
+    ),
     Sampled((5, None)),
 ]
 

@@ -31,6 +31,10 @@ class Answer:
         self.prompt_tokens, self.completion_tokens = len(request.prompt), 0
         self.finish: str | None = None
 
+    @property
+    def cached_tokens(self) -> int:
+        return self._tokens.cached_tokens
+
     def __aiter__(self) -> "Answer":
         return self
 

@@ -17,6 +17,10 @@ class Request:
 
 
 class Tokens(Protocol):
+    @property
+    def cached_tokens(self) -> int:
+        """How much of the prompt an earlier request had already computed."""
+
     async def next(self) -> int | None:
         """The next sampled id, or None after the last. Raises ApiError if the answer is cut off."""
 

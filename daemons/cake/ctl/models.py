@@ -14,7 +14,7 @@ from cake.ctl.client import Client, find_daemon
 from cake.ctl.private import private_cluster
 from cake.ctl.watching import AsJson
 from cake.service.control import CommandError
-from cake.service.settings import Dtype, Quantize, Strategy, UsageError, read_text
+from cake.service.settings import Draft, Dtype, Quantize, Strategy, UsageError, read_text
 
 Model = Annotated[str, typer.Argument(help="A hub id, REPO:FILE.gguf, a folder or a GGUF file.")]
 Topology = Annotated[
@@ -46,7 +46,9 @@ def _options(context: typer.Context) -> dict[str, Any]:
         text = read_text(Path(given["topology"])) if given["topology"] else None
     except UsageError as error:
         raise typer.BadParameter(str(error), param_hint="--topology") from None
-    options = {name: given[name] for name in ("strategy", "kv_tokens", "dtype", "quantize")}
+    options = {
+        name: given[name] for name in ("strategy", "kv_tokens", "dtype", "quantize", "draft")
+    }
     return _naming(given["model"]) | options | {"context": given["length"], "topology_text": text}
 
 
@@ -74,6 +76,7 @@ def load(
     kv_tokens: KvTokens = None,
     dtype: Dtype | None = None,
     quantize: Quantize | None = None,
+    draft: Draft | None = None,
 ) -> None:
     """Serve a model, now and after a restart. Returns when it answers."""
     _follow(Client(context.obj), "load", **_options(context) | {"id": alias or model})
@@ -89,6 +92,7 @@ def plan(
     kv_tokens: KvTokens = None,
     dtype: Dtype | None = None,
     quantize: Quantize | None = None,
+    draft: Draft | None = None,
     output: Annotated[
         Path | None, typer.Option(help="Also write the plan as a topology file.")
     ] = None,

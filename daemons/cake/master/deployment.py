@@ -51,7 +51,7 @@ class Deployment:
     def __init__(self, wanted: Wanted, shared: Shared) -> None:
         self.wanted, self._shared, self._nodes = wanted, shared, shared.nodes
         self.id, self.created = wanted.id, int(time.time())
-        self.engine, self.scope = Engine(), trio.CancelScope()
+        self.engine, self.scope = Engine(wanted.draft == "ngram"), trio.CancelScope()
         self.state, self.closing, self.has_served = "reading", False, False
         self.error: str | None = None
         self.plans: list[Plan] = []  # the one in use, and the one that it is moving to
@@ -163,7 +163,7 @@ class Deployment:
         """Does without nodes that keep failing or flapping, if the others are enough."""
         layout, now = self._shared.state.layout(self.wanted), trio.current_time()
         with suppress(ShortfallError):
-            steady = [n for n in self._trusted() if not n.losses or n.stable_at <= now]
+            steady = [n for n in self._trusted() if not (self.has_served and n.is_flapping(now))]
             return planner.plan_near(steady, layout)
         return planner.plan_near(self._nodes.up(), layout)
 

@@ -12,6 +12,7 @@ from cake.api.errors import ApiError
 from cake.api.serving import Request
 from cake.cluster.placement import Plan
 from cake.master.pipeline import Ring
+from cake.scheduling.drafts import Lookup
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Chunk, Scheduler, Sequence
 from cake.service.tasks import Changes, race
@@ -22,15 +23,21 @@ _MOST_FAILURES = 5
 
 
 class Generation:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, drafts: bool) -> None:
         self.prompt_tokens = self._read = len(request.prompt)
         self.limit = self.prompt_tokens + request.max_tokens
-        self.sequence = Sequence(list(request.prompt), self.limit, request.stop_ids)
         self.sampling = Sampling(**request.sampling)
+        # A penalty is worked out from the tokens that are certain, so it cannot run ahead.
+        lookup = Lookup() if drafts and not self.sampling.penalizes else None
+        self.sequence = Sequence(list(request.prompt), self.limit, request.stop_ids, lookup)
         self.error = ApiError(
             500, "the model produced values that are not numbers; try --dtype float32"
         )
         self.changes, self.failures = Changes(), 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.sequence.cached or 0
 
     async def next(self) -> int | None:
         sequence = self.sequence
@@ -48,13 +55,14 @@ class Generation:
         tokens, history = self.sequence.tokens, None
         if chunk.samples and self.sampling.penalizes:
             history = tuple(tokens[: self.prompt_tokens]), tuple(tokens[self.prompt_tokens :])
-        pages = tuple(self.sequence.pages[: -(-chunk.end // PAGE_TOKENS)])
+        pages = self.sequence.table.pages[: -(-(chunk.start + len(chunk.ids)) // PAGE_TOKENS)]
         sampling = self.sampling if chunk.samples else None
-        return Span(chunk.start, chunk.end - chunk.start, pages, sampling, history)
+        return Span(chunk.start, len(chunk.ids), tuple(pages), chunk.samples, sampling, history)
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, drafts: bool) -> None:
+        self._drafts = drafts
         self._generations: dict[Sequence, Generation] = {}
         self._scheduler: Scheduler | None = None
         self._changes, self._context = Changes(), 0
@@ -74,7 +82,7 @@ class Engine:
     def generate(self, request: Request) -> Iterator[Generation]:
         if len(self._generations) >= MOST_REQUESTS:
             raise ApiError(429, f"the queue is full, with {MOST_REQUESTS} requests")
-        generation = Generation(request)
+        generation = Generation(request, self._drafts)
         self._generations[generation.sequence] = generation
         if self._scheduler:
             self._admit(generation, self._scheduler)
@@ -100,7 +108,7 @@ class Engine:
         """Give up on the requests that had begun whenever a pipeline broke: one may be why."""
         for sequence, generation in self._generations.items():
             generation.failures += sequence.computed > 0
-            sequence.computed = 0
+            sequence.rewind(0)
             if generation.failures > _MOST_FAILURES:
                 self._abort(
                     generation, ApiError(503, "the pipeline kept failing under this request")
@@ -145,11 +153,7 @@ class Engine:
                 await self._changes.wait()
                 continue
             spans = tuple(self._generations[chunk.sequence].span(chunk) for chunk in chunks)
-            ids = [
-                token
-                for chunk in chunks
-                for token in chunk.sequence.tokens[chunk.start : chunk.end]
-            ]
+            ids = [token for chunk in chunks for token in chunk.ids]
             await ring.send(Step(spans, struct.pack(f"<{len(ids)}i", *ids)))
 
     async def _receive(self, ring: Ring, scheduler: Scheduler) -> None:

@@ -61,6 +61,9 @@ class Node:
         """Names it across restarts of either side."""
         return "local" if self.owner else f"{self.report and self.report.name}@{self.address}"
 
+    def is_flapping(self, now: float) -> bool:
+        return self.losses > 0 and now < self.stable_at
+
     def status(self) -> dict[str, Any]:
         report = self.report or Report(self.name, "down", None, "", None, (), (), 0)
         return asdict(report) | {

@@ -37,6 +37,7 @@ HostPort = Annotated[Address, BeforeValidator(_address)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Strategy = Literal["auto", "proportional"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Draft = Literal["off", "ngram"]
 Quantize = Literal["q8_0", "q4_0"]
 
 
@@ -104,6 +105,7 @@ class ModelOptions(BaseModel):
     dtype: Dtype = option(
         "auto", "auto|bfloat16|float16|float32", "the precision of products and KV"
     )
+    draft: Draft = option("ngram", "off|ngram", "guess tokens from the text so far, and check them")
     quantize: Quantize | None = option(None, "q8_0|q4_0", "quantise a full-precision model")
 
 

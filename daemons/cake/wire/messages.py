@@ -207,11 +207,12 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence. With `sampling`, the token after them is chosen."""
+    """Consecutive tokens of one sequence. Each of the last `samples` chooses the next token."""
 
     start: Count
     count: Count
     pages: tuple[Count, ...]
+    samples: Count = 0
     sampling: Sampling | None = None
     history: tuple[tuple[Count, ...], tuple[Count, ...]] | None = None  # prompt, answer
 

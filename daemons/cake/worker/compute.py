@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -59,15 +58,16 @@ class Runner:
         )
 
     def run(self, step: Step) -> Step | Sampled:
-        ends = accumulate(span.count for span in step.spans)
-        rows = [end - 1 for span, end in zip(step.spans, ends, strict=True) if span.sampling]
+        wanted, rows, end = [], [], 0
+        for span in step.spans:
+            end += span.count
+            for back in range(span.samples, 0, -1):
+                rows.append(end - back)
+                wanted.append((span, span.start + span.count - back + 1))
         out = self._forward(step.inputs, step.spans, rows)
         if not self._stage.is_last:
             return Step(step.spans, out.tobytes())
-        spans = [span for span in step.spans if span.sampling]
-        return Sampled(
-            tuple(_choose(logits, span) for logits, span in zip(out, spans, strict=True))
-        )
+        return Sampled(tuple(_choose(row, *place) for row, place in zip(out, wanted, strict=True)))
 
     def _forward(self, data: bytes, spans: Sequence[Span], rows: list[int]) -> Array:
         if self._stage.is_first:
@@ -77,8 +77,8 @@ class Runner:
         )
 
 
-def _choose(logits: Array, span: Span) -> int | None:
+def _choose(logits: Array, span: Span, position: int) -> int | None:
     assert span.sampling
     if span.history:
         logits = penalize(logits, span.sampling, *span.history)
-    return sample(logits, span.sampling, span.start + span.count)
+    return sample(logits, span.sampling, position)
