@@ -4,10 +4,12 @@ Prompts are token ids, so both servers get the very same ones. Their text is Pyt
 documentation and library code, a different part for each run, so that no prefix cache helps.
 """
 
-import colorsys
+import difflib
 import inspect
 import json
 import random
+import sys
+import textwrap
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +27,7 @@ _SUBJECTS = (
     "how bees find flowers",
     "life in a lighthouse",
 )
-_FUNCTIONS = (colorsys.rgb_to_hls, colorsys.hsv_to_rgb, colorsys.rgb_to_hsv)
+_FUNCTIONS = (inspect.cleandoc, textwrap.dedent, difflib.get_close_matches)
 
 
 class Timing(NamedTuple):
@@ -33,6 +35,7 @@ class Timing(NamedTuple):
     first: float
     last: float
     tokens: int
+    text: str
 
     @property
     def after_first(self) -> float:
@@ -72,9 +75,10 @@ class Workloads:
             for line in response.raise_for_status().iter_lines():
                 if line.startswith("data: {"):
                     events.append((time.perf_counter(), line))
-        usage = json.loads(events[-1][1].removeprefix("data: "))["usage"]
+        chunks = [json.loads(line.removeprefix("data: ")) for _, line in events]
+        usage, text = chunks[-1]["usage"], "".join(c["text"] for k in chunks for c in k["choices"])
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens)
-        return Timing(sent, events[0][0], events[-1][0], tokens)
+        return Timing(sent, events[0][0], events[-1][0], tokens, text)
 
     def warm_up(self, url: str) -> None:
         self.complete(url, self.excerpt("warm-up", 40), 4)
@@ -98,4 +102,12 @@ class Workloads:
         function = _FUNCTIONS[run % len(_FUNCTIONS)]
         code = inspect.getsource(function)
         task = f"Rename the function {function.__name__} to convert. Reply with the whole code."
-        return self.complete(url, self._chat(f"```python\n{code}```\n{task}"), 160).after_first
+        # Left to itself the model often rewrites the code, so its reply is begun for it.
+        prompt = self._chat(f"```python\n{code}```\n{task}") + self._encode(
+            "```python\ndef convert("
+        )
+        timing = self.complete(url, prompt, 128)
+        repeated = sum(len(line) + 1 for line in timing.text.splitlines() if line in code)
+        if repeated < 0.7 * len(timing.text):
+            print(f"the reply to edit {run} does not mostly repeat its prompt", file=sys.stderr)
+        return timing.after_first

@@ -60,6 +60,7 @@ def test_what_is_written_reads_back():
         ("a: {host: h}\na: {host: i}", "repeats 'a', on line 2"),
         ("a: {host: h, layer: []}", "did you mean 'layers'"),
         ("a: {layers: []}", "'a' has no host"),
+        ("# nothing", "is empty"),
         ("- a", "must be a map"),
         ("a: &x {host: h, layers: [*x]}", "must be plain text"),
         ("a:\n\thost: h", "not valid YAML"),

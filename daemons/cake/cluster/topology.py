@@ -78,7 +78,9 @@ def parse(text: str) -> list[Worker]:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise PlanError(f"the topology is not valid YAML: {' '.join(str(error).split())}") from None
-    workers = [_worker(*entry) for entry in _mapping(root, "the topology").items()] if root else []
+    if root is None:
+        raise PlanError("the topology is empty; one that names no worker is written {}")
+    workers = [_worker(*entry) for entry in _mapping(root, "the topology").items()]
     claims = sorted((run.start, run.stop, text, w.name) for w in workers for text, run in w.layers)
     for (_, end, earlier, first), (start, _, later, second) in pairwise(claims):
         if start < end:

@@ -76,7 +76,7 @@ def show_nodes(console: Console, nodes: list[Status]) -> None:
             f"{d['id']} ({d['tflops']:.2f} TFLOPS, {size(d['memory'])})" for d in node["devices"]
         ]
         link = (
-            node.get("round_trip")
+            node.get("bandwidth")
             and f"{node['round_trip'] * 1e3:.1f} ms, {size(node['bandwidth'])}/s"
         )
         received = size(node["weight_bytes_received"])

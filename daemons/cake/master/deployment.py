@@ -20,7 +20,8 @@ from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan, ShortfallError
 from cake.cluster.standing import Standing
 from cake.master.engine import Engine
-from cake.master.nodes import Node, Nodes
+from cake.master.node import Node
+from cake.master.nodes import Nodes
 from cake.master.pipeline import Pipeline, StageError
 from cake.master.planner import Planner
 from cake.master.state import State, Wanted
@@ -122,6 +123,8 @@ class Deployment:
             await self._nodes.until_answered(self._shared.worker_wait)
             self.state = "measuring"
             await planner.measure(self._nodes.up())
+            for node in self._nodes.up():
+                await node.time_link()
             yield planner
 
     async def run(self) -> None:

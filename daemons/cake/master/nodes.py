@@ -4,16 +4,15 @@ import math
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
-from typing import Any
 
 import trio
 
+from cake.master.node import Node
 from cake.net.address import Address
 from cake.net.identity import Identity
 from cake.net.link import Link, LinkError, MismatchError, PeerError, dial, first_to_open
 from cake.service.logs import log
-from cake.service.tasks import Changes, race
+from cake.service.tasks import Changes, background
 from cake.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
@@ -28,55 +27,6 @@ from cake.wire.messages import (
 _SETTLING = 5  # seconds before a new node is trusted with a move, doubled if it keeps being lost
 _FORGET = 600  # seconds after a discovered node's last advert
 _MOST_ADDRESSES = 8
-_PROBE = 512 << 10  # bytes that time a link
-
-
-class Node:
-    def __init__(self, name: str, owner: str | None = None) -> None:
-        """The master's own local worker is known by the secret `owner`."""
-        self.name, self.owner = name, owner
-        self.labels: list[str] = []  # the names that topologies give it
-        self.scope = trio.CancelScope()
-        self.worker: str | None = None  # which process it is
-        self.given: list[Address] = []  # by the user
-        self.heard: list[Address] = []  # from its adverts, which may lead elsewhere
-        self.advert: Advert | None = None
-        self.heard_at = self.known_at = trio.current_time()
-        self.address: Address | None = None  # the one that works
-        self.master_host = ""  # the address at which it reaches the master's machine
-        self.link: Link | None = None
-        self.session: str | None = None
-        self.report: Report | None = None  # the latest, which outlasts its session
-        self.round_trip, self.bandwidth = 0.0, math.inf
-        self.error: str | None = None
-        self.answered = False  # if only to refuse
-        self.losses, self.stable_at = 0, math.inf
-
-    @property
-    def state(self) -> str:
-        return self.report.state if self.session and self.report else "down"
-
-    @property
-    def key(self) -> str:
-        """Names it across restarts of either side."""
-        return "local" if self.owner else f"{self.report and self.report.name}@{self.address}"
-
-    def is_flapping(self, now: float) -> bool:
-        return self.losses > 0 and now < self.stable_at
-
-    def status(self) -> dict[str, Any]:
-        report = self.report or Report(self.name, "down", None, "", None, (), (), 0)
-        return asdict(report) | {
-            "name": self.name,
-            "address": str(self.address or (self.given + self.heard)[0]),
-            "state": self.state,
-            "error": self.error or report.error,
-            "build_choice": "auto",
-            "hostname": self.advert and self.advert.hostname,
-            "os": self.advert and self.advert.system,
-            "round_trip": self.round_trip or None,
-            "bandwidth": self.bandwidth if self.round_trip else None,
-        }
 
 
 class Nodes:
@@ -210,13 +160,15 @@ class Nodes:
             session, node.link = node.owner or secrets.token_hex(16), link
             await link.send(Hello(self._name, session))
             node.report = await link.receive(Report, within=SILENCE_SECONDS)
-            node.round_trip = min([await _echo(node, link, 0) for _ in range(5)])
-            node.bandwidth = _PROBE / min([await _echo(node, link, _PROBE) for _ in range(2)])
+            node.round_trip, node.bandwidth = 0, math.inf
             node.address, node.master_host = address, link.socket.getsockname()[0]
             node.session, node.error, node.answered = session, None, True
             node.stable_at = trio.current_time() + _SETTLING * 2 ** min(max(node.losses - 1, 0), 7)
             self._name_it(node)
-            await race(lambda: _ping(link), lambda: self._listen(node, link))
+            async with background() as nursery:
+                nursery.start_soon(_ping, link)
+                nursery.start_soon(node.time_link)
+                await self._listen(node, link)
 
     def _merge(self, node: Node) -> bool:
         """If another entry already has this worker, hand our addresses to that one."""
@@ -236,15 +188,12 @@ class Nodes:
                     f"worker {(logged := node.state)}", node=node.name, address=str(node.address)
                 )
             self.changes.announce()
-            node.report = await link.receive(Report, within=SILENCE_SECONDS)
-
-
-async def _echo(node: Node, link: Link, size: int) -> float:
-    start = trio.current_time()
-    await link.send(Ping(bytes(size)))
-    while isinstance(reply := await link.receive(Pong, Report, within=SILENCE_SECONDS), Report):
-        node.report = reply
-    return trio.current_time() - start
+            message = await link.receive(Report, Pong, within=SILENCE_SECONDS)
+            if isinstance(message, Report):
+                node.report = message
+            else:
+                node.answered_ping = message.number
+                node.pongs.announce()
 
 
 async def _ping(link: Link) -> None:

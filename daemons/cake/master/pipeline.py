@@ -12,7 +12,8 @@ import trio
 from cake.checkpoint.catalog import Checkpoint
 from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan
-from cake.master.nodes import Node, Nodes
+from cake.master.node import Node
+from cake.master.nodes import Nodes
 from cake.master.transfer import send_weights
 from cake.net.link import HANDSHAKE_SECONDS, Link, LinkError, PeerError, dial
 from cake.service.progress import ProgressLog

@@ -24,11 +24,11 @@ from cake.cluster.placement import (
     remaining,
 )
 from cake.master.demand import demand_of
-from cake.master.nodes import Node, Nodes
+from cake.master.node import Node
+from cake.master.nodes import Nodes
 from cake.master.pipeline import describe_stage
 from cake.master.state import Wanted, Where
 from cake.net.address import Address
-from cake.net.link import LinkError
 from cake.wire.messages import PAGE_TOKENS, Device, Measure
 
 _MEASURING_SECONDS = 180  # which allows for compiling kernels on a slow machine
@@ -36,7 +36,7 @@ _MEASURING_SECONDS = 180  # which allows for compiling kernels on a slow machine
 
 def read_topology(text: str | None) -> dict[Address, topology.Worker]:
     workers: dict[Address, topology.Worker] = {}
-    for worker in topology.parse(text or ""):
+    for worker in topology.parse(text) if text is not None else ():
         try:
             address = Address.parse(worker.host)
         except ValueError as error:
@@ -108,10 +108,9 @@ class Planner:
 
     async def _measure_in_turn(self, nodes: list[Node]) -> None:
         for node in nodes:
-            with trio.move_on_after(_MEASURING_SECONDS), suppress(LinkError):
-                if link := node.link:
-                    with trio.CancelScope(shield=True):  # a cut frame would end the session
-                        await link.send(self._measure)
+            with trio.move_on_after(_MEASURING_SECONDS):
+                link = node.link
+                await node.send(self._measure)
                 while node.link is link and self._unmeasured(node) and not node.status()["error"]:
                     await self._nodes.changes.wait()
 

@@ -57,12 +57,15 @@ class Hello(Message):
 
 @dataclass(frozen=True)
 class Ping(Message):
-    ballast: bytes | None = None  # if there is any, the master is timing the link and wants a Pong
+    """With a number, the master is timing the link and wants a Pong."""
+
+    number: int = 0
+    ballast: bytes = b""
 
 
 @dataclass(frozen=True)
 class Pong(Message):
-    pass
+    number: int
 
 
 @dataclass(frozen=True)

@@ -187,8 +187,8 @@ class Supervisor:
             message = await link.receive(Ping, Measure, within=SILENCE_SECONDS)
             if isinstance(message, Measure):
                 self._nursery.start_soon(self._measure, message)
-            elif isinstance(message, Ping) and message.ballast is not None:
-                await link.send(Pong())
+            elif isinstance(message, Ping) and message.number:
+                await link.send(Pong(message.number))
 
     async def _hold_stage(self, link: Link, assign: Assign) -> None:
         session = self._session

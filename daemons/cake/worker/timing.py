@@ -1,9 +1,10 @@
 """Timing a real back end.
 
-Arithmetic takes a steady time, so a prompt's figure is the best of many, and other work on the
-machine hardly counts. Memory's speed really does vary, so one token's figure is the median.
+Arithmetic takes a steady time, so a prompt's figure is the best of many runs. Memory's speed
+really does vary, so one token's figure is the median.
 """
 
+import resource
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,12 +26,20 @@ def rates(ops: Backend, kind: str, on_cpu: bool) -> tuple[float, float]:
 
 
 def _times(work: Callable[[], object]) -> list[float]:
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < 0.15:  # the first run may compile
-        start = time.perf_counter()
+    """Of the runs that kept their cores. If the machine is too busy for any, of the fastest run."""
+    work()  # which may compile
+    clean: list[float] = []
+    disturbed: list[float] = []
+    while (len(clean) < 3 or sum(clean) < 0.1) and sum(disturbed) < 3:
+        preempted, start = _preemptions(), time.perf_counter()
         work()
-        times.append(time.perf_counter() - start)
-    return times[1:]
+        seconds = time.perf_counter() - start
+        (clean if _preemptions() == preempted else disturbed).append(seconds)
+    return clean or [min(disturbed)]
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, float]:
