@@ -11,7 +11,7 @@ from tests.daemons import Site
 from tests.models import SMOL
 
 TOKENS = 24
-OVERHEAD = 400 << 20  # as docs/performance.md states
+OVERHEAD = 420 << 20  # as docs/performance.md states
 QUESTIONS = [
     "What is the capital of France?",
     "Write a haiku about snow.",

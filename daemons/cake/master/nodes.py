@@ -191,7 +191,7 @@ class Nodes:
             message = await link.receive(Report, Pong, within=SILENCE_SECONDS)
             if isinstance(message, Report):
                 node.report = message
-            else:
+            elif isinstance(message, Pong):
                 node.answered_ping = message.number
                 node.pongs.announce()
 

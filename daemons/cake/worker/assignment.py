@@ -84,12 +84,12 @@ class Assignment:
             await self._link.send(progress)
 
     async def _relay(self, stage: StageProcess, processes: Processes) -> None:
+        await processes.keep_spare()  # now, so that its imports do not slow the first request
         await self._tell(Progress("loading", 0, 0))
         while isinstance(message := await stage.link.receive(Progress, Ready), Progress):
             await self._tell(message)
         await self._tell(replace(self._progress, phase="ready"))
         await self._link.send(Ready())
-        await processes.keep_spare()
         await stage.link.receive()  # only a failure can come
 
     async def _until_hung_up(self) -> None:

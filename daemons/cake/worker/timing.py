@@ -1,13 +1,10 @@
-"""Timing a real back end.
-
-Arithmetic takes a steady time, so a prompt's figure is the best of many runs. Memory's speed
-really does vary, so one token's figure is the median.
-"""
+"""Timing a real back end, for placement's predictions."""
 
 import resource
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle, islice
 from statistics import median
 
 import numpy as np
@@ -25,8 +22,8 @@ def rates(ops: Backend, kind: str, on_cpu: bool) -> tuple[float, float]:
     return _attention(ops, memory, rows) if kind == ATTENTION else _linear(ops, kind, memory, rows)
 
 
-def _times(work: Callable[[], object]) -> list[float]:
-    """Of the runs that kept their cores. If the machine is too busy for any, of the fastest run."""
+def _seconds(work: Callable[[], object]) -> float:
+    """The median of the runs that kept their cores, or on a machine too busy for any, the best."""
     work()  # which may compile
     clean: list[float] = []
     disturbed: list[float] = []
@@ -35,7 +32,7 @@ def _times(work: Callable[[], object]) -> list[float]:
         work()
         seconds = time.perf_counter() - start
         (clean if _preemptions() == preempted else disturbed).append(seconds)
-    return clean or [min(disturbed)]
+    return median(clean) if clean else min(disturbed)
 
 
 def _preemptions() -> int:
@@ -53,15 +50,16 @@ def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, flo
     x, out = ops.buffer(rows, 2048), ops.buffer(rows, size)
     ops.write(np.ones((rows, 2048), np.float32), x)
 
-    def run(count: int, used: int) -> None:
-        for matrix in matrices[:used]:
-            ops.linear(x[:count], matrix, out[:count])
-        ops.read(out[:1])
+    gated, turns = ops.buffer(rows, size // 2), cycle(matrices)
 
-    token, prompt = (
-        median(_times(partial(run, 1, len(matrices)))),
-        min(_times(partial(run, rows, 1))),
-    )
+    def run(count: int, used: int) -> None:
+        """As in a layer, the weights come from memory and the product feeds another operation."""
+        for matrix in islice(turns, used):
+            ops.linear(x[:count], matrix, out[:count])
+            ops.gate(out[:count], gated[:count])
+        ops.read(gated[:1])
+
+    token, prompt = _seconds(partial(run, 1, len(matrices))), _seconds(partial(run, rows, 1))
     return len(matrices) * size * 2048 / token, rows * size * 2048 / prompt
 
 
@@ -81,6 +79,6 @@ def _attention(ops: Backend, memory: int, rows: int) -> tuple[float, float]:
         ops.read(out[:1])
 
     run([Span(0, 1, (page,)) for page in table], len(caches))  # so that the pages exist
-    token = median(_times(partial(run, [Span(context - 1, 1, table)], len(caches))))
-    prompt = min(_times(partial(run, [Span(context - rows, rows, table)], 1)))
+    token = _seconds(partial(run, [Span(context - 1, 1, table)], len(caches)))
+    prompt = _seconds(partial(run, [Span(context - rows, rows, table)], 1))
     return len(caches) * numbers / token, rows * numbers / prompt
