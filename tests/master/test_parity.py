@@ -115,7 +115,9 @@ def test_logs_show_each_phase_as_json_and_hold_no_secret_or_prompt(three):
 def test_drafts_and_prefix_hits_change_nothing(site, three):
     prompt = "The river rose in the night, and the mill stood still. " * 6
     plain = site.master(SMOL, "--dtype=float32", "--draft=off").healthy()
+    words = plain.complete(prompt, max_tokens=60).split()
+    runs = [tuple(words[first : first + 5]) for first in range(len(words) - 4)]
+    assert len(set(runs)) < len(runs)  # it repeats itself, so there is something to draft
     for options in ({"max_tokens": 60}, {"max_tokens": 60, "temperature": 0.8, "seed": 3}):
         expected = plain.complete(prompt, **options)
-        assert "the mill stood still" in expected
         assert [three[0].complete(prompt, **options) for _ in range(2)] == [expected] * 2
