@@ -17,10 +17,24 @@ import psutil
 from cake.ctl.client import Client
 from cake.net.identity import new_key
 from cake.service.control import CommandError
+from cake.service.files import write_atomically
 
 BIN = Path(sys.executable).parent
 SPEEDS = "speeds-v1.json"
-_speeds = {}  # what earlier tests' daemons measured, which saves later ones the time
+# What earlier tests' daemons measured, which saves later ones the time.
+_MEASURED = Path(__file__).parents[1] / ".pytest_cache" / SPEEDS
+
+
+def _speeds():
+    return json.loads(_MEASURED.read_text()) if _MEASURED.exists() else {}
+
+
+def _keep_speeds(state):
+    known = _speeds()
+    for device, speeds in json.loads((state / SPEEDS).read_text()).items():
+        known.setdefault(device, speeds)["rates"] |= speeds["rates"]
+    _MEASURED.parent.mkdir(exist_ok=True)
+    write_atomically(_MEASURED, json.dumps(known).encode())
 
 
 def free_port():
@@ -58,7 +72,7 @@ class Daemon:
         places = [f"--state-dir={self.state}", f"--socket={self.socket}"]
         self._command = [*program, "--device=cpu", f"--name={name}", *places, *map(str, options)]
         self.state.mkdir(exist_ok=True)
-        (self.state / SPEEDS).write_text(json.dumps(_speeds))
+        (self.state / SPEEDS).write_text(json.dumps(_speeds()))
         self.start()
 
     def start(self):
@@ -150,8 +164,7 @@ class Site:
                     process.kill()
             daemon.process.wait()
             print(f"--- {daemon.name}\n{daemon.log_text()}")
-            for device, speeds in json.loads((daemon.state / SPEEDS).read_text()).items():
-                _speeds.setdefault(device, speeds)["rates"] |= speeds["rates"]
+            _keep_speeds(daemon.state)
         self._temporary.cleanup()
 
     def worker(self, name, *options, port=None, host=None, **environment):

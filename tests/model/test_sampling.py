@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from cake.model.sampling import penalize, sample
-from cake.wire.messages import Sampling
+from cake.wire.stages import Sampling
 
 LOGITS = np.log(np.array([0.05, 0.5, 0.15, 0.3], np.float32)) + 7
 

@@ -12,7 +12,7 @@ from cake.kernels.cpu.backend import Cpu
 from cake.kernels.reference import Reference
 from cake.model.stage import Stage
 from cake.model.weights import Weights
-from cake.wire.messages import Span
+from cake.wire.stages import Span
 from tests import weights
 from tests.models import save, save_gguf, tiny_model
 

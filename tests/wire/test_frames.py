@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.wire import frames
-from cake.wire.messages import Failure, Ping, Sampled, Sampling, Span, Step
+from cake.wire.messages import Failure, Ping
+from cake.wire.stages import Sampled, Sampling, Span, Step
 
 MESSAGES = [
     Ping(),

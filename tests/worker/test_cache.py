@@ -4,7 +4,7 @@ import random
 import pytest
 from blake3 import blake3
 
-from cake.wire.messages import Blob
+from cake.wire.stages import Blob
 from cake.worker.cache import CacheError, WeightCache
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from cake.net.identity import Identity, new_key, stretch
 from cake.wire import frames
-from cake.wire.messages import Assign, Hello
+from cake.wire.messages import Hello
+from cake.wire.stages import Assign
 from tests.daemons import Site, eventually
 
 

@@ -16,7 +16,7 @@ from cake.scheduling.drafts import Lookup
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Chunk, Scheduler, Sequence
 from cake.service.tasks import Changes, race
-from cake.wire.messages import PAGE_TOKENS, Sampling, Span, Step
+from cake.wire.stages import PAGE_TOKENS, Sampling, Span, Step
 
 MOST_REQUESTS = 1024
 _MOST_FAILURES = 5

@@ -11,13 +11,7 @@ import trio
 from cake.net.address import Address
 from cake.net.link import Link, LinkError
 from cake.service.tasks import Changes
-from cake.wire.messages import (
-    SILENCE_SECONDS,
-    Advert,
-    Message,
-    Ping,
-    Report,
-)
+from cake.wire.messages import SILENCE_SECONDS, Advert, Message, Ping, Report
 
 _PROBE = 512 << 10  # bytes that time a link
 

@@ -18,17 +18,8 @@ from cake.master.transfer import send_weights
 from cake.net.link import HANDSHAKE_SECONDS, Link, LinkError, PeerError, dial
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, background, race
-from cake.wire.messages import (
-    PAGE_TOKENS,
-    Assign,
-    Blob,
-    Progress,
-    Ready,
-    Route,
-    Sampled,
-    Step,
-    Want,
-)
+from cake.wire.messages import Progress, Ready
+from cake.wire.stages import PAGE_TOKENS, Assign, Blob, Route, Sampled, Step, Want
 
 
 class StageError(Exception):

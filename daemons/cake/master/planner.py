@@ -29,7 +29,8 @@ from cake.master.nodes import Nodes
 from cake.master.pipeline import describe_stage
 from cake.master.state import Wanted, Where
 from cake.net.address import Address
-from cake.wire.messages import PAGE_TOKENS, Device, Measure
+from cake.wire.messages import Device, Measure
+from cake.wire.stages import PAGE_TOKENS
 
 _MEASURING_SECONDS = 180  # which allows for compiling kernels on a slow machine
 

@@ -9,7 +9,7 @@ import zstandard
 from cake.checkpoint import content
 from cake.checkpoint.spec import Tensor
 from cake.net.link import Link, LinkError
-from cake.wire.messages import Piece, Want
+from cake.wire.stages import Piece, Want
 
 _TRIAL_EVERY = 64  # pieces
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgpack
 from pydantic import TypeAdapter, ValidationError
 
+from cake.wire import stages  # noqa: F401, which adds to Message's subclasses
 from cake.wire.messages import VERSION, Message
 
 MAX_FRAME = 64 << 20

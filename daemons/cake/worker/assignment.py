@@ -12,7 +12,8 @@ from cake.net.link import Link, LinkError, PeerError
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, race
-from cake.wire.messages import Assign, Failure, Load, Piece, Progress, Ready
+from cake.wire.messages import Failure, Progress, Ready
+from cake.wire.stages import Assign, Load, Piece
 from cake.worker.cache import CacheError
 from cake.worker.processes import Processes, StageProcess
 from cake.worker.store import Store

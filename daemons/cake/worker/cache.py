@@ -14,7 +14,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from cake.checkpoint import content
-from cake.wire.messages import Blob
+from cake.wire.stages import Blob
 
 FORMAT = 1
 

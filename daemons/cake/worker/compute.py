@@ -1,40 +1,19 @@
-"""A stage process's work: choosing a back end, timing it, loading layers and running steps."""
+"""A stage process's work: loading layers and running steps."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from cake.checkpoint.spec import Spec, Tensor
-from cake.kernels.backend import PAGE, Backend
+from cake.kernels.backend import PAGE
 from cake.kernels.formats import Array
 from cake.model.sampling import penalize, sample
 from cake.model.stage import Stage
 from cake.model.weights import Weights
-from cake.wire.messages import PAGE_TOKENS, Assign, Measure, Progress, Sampled, Span, Speeds, Step
-from cake.worker.timing import rates
-
-
-def open_backend(target: str, dtype: str) -> tuple[Backend, str]:
-    """`target` is "cpu" or a card's UUID. Returns the back end and its name."""
-    if target == "cpu":
-        from cake.kernels.cpu.backend import Cpu
-        from cake.kernels.cpu.isa import best_isa
-
-        return Cpu(dtype), f"numba, {best_isa().name}"
-    from cake.kernels.reference import Reference
-
-    os.environ["CUDA_VISIBLE_DEVICES"] = target  # read when CUDA starts, which it has not yet
-    return Reference("cuda", dtype), "torch"
-
-
-def measure(job: Measure) -> Speeds:
-    found = {}
-    for kind in job.kinds:
-        ops, name = open_backend(job.target, job.dtype)  # anew, which frees the last one's weights
-        found[job.key(kind)] = rates(ops, kind, on_cpu=job.target == "cpu")
-    return Speeds(name, found)
+from cake.wire.messages import Progress
+from cake.wire.stages import PAGE_TOKENS, Assign, Sampled, Span, Step
+from cake.worker.backends import open_backend
 
 
 class Runner:

@@ -19,8 +19,10 @@ from cake.net.link import Link, LinkError, accept, dial, first_to_open
 from cake.service.children import exit_with_parent
 from cake.service.logs import log, start_logging
 from cake.service.tasks import background
-from cake.wire.messages import SILENCE_SECONDS, Failure, Load, Measure, Progress, Ready, Route, Step
-from cake.worker.compute import Runner, measure
+from cake.wire.messages import SILENCE_SECONDS, Failure, Measure, Progress, Ready
+from cake.wire.stages import Load, Route, Step
+from cake.worker.compute import Runner
+from cake.worker.timing import measure
 
 
 class CutOffError(Exception):

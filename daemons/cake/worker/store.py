@@ -11,7 +11,8 @@ from cake.checkpoint import content
 from cake.net.link import Link
 from cake.service.logs import log
 from cake.service.tasks import Changes
-from cake.wire.messages import Blob, Piece, Progress, Want
+from cake.wire.messages import Progress
+from cake.wire.stages import Blob, Piece, Want
 from cake.worker.cache import BlobWriter, CacheError, WeightCache
 
 Tell = Callable[[Progress], Awaitable[None]]

@@ -21,7 +21,6 @@ from cake.wire import frames
 from cake.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
-    Assign,
     Failure,
     Hello,
     Measure,
@@ -30,6 +29,7 @@ from cake.wire.messages import (
     Report,
     Welcome,
 )
+from cake.wire.stages import Assign
 from cake.worker.assignment import Assignment
 from cake.worker.devices import BASELINE, Devices
 from cake.worker.processes import Processes

@@ -12,7 +12,17 @@ import numpy as np
 from cake.cluster.costs import ATTENTION
 from cake.kernels.backend import PAGE, Backend, Heads, Weight
 from cake.kernels.formats import DENSE_BITS, LAYOUTS
-from cake.wire.messages import Span
+from cake.wire.messages import Measure, Speeds
+from cake.wire.stages import Span
+from cake.worker.backends import open_backend
+
+
+def measure(job: Measure) -> Speeds:
+    found = {}
+    for kind in job.kinds:
+        ops, name = open_backend(job.target, job.dtype)  # anew, which frees the last one's weights
+        found[job.key(kind)] = rates(ops, kind, on_cpu=job.target == "cpu")
+    return Speeds(name, found)
 
 
 def rates(ops: Backend, kind: str, on_cpu: bool) -> tuple[float, float]:

@@ -1,0 +1,1 @@
+"""cake-node: probes the GPU, settles which build serves, and runs the daemon."""
