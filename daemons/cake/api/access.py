@@ -1,46 +1,56 @@
 """Who may use the API."""
 
+from dataclasses import dataclass
 from hmac import compare_digest
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cake.api.errors import ApiError
-from cake.api.openai import error_response
+
+_PAGES = ("static", "admin", "favicon.ico", "")  # they hold no secret, or have their own sign-in
 
 
-class Guard:
-    """With a key, every route but /health needs it.
+@dataclass(frozen=True)
+class Access:
+    """With a key, every route but /health and the pages needs it.
 
-    With none the server is on loopback, where the danger is a web page in the user's browser. So a
-    Host or Origin that is not this machine is refused.
+    On loopback the danger is a web page in the user's browser. So unless a request has the key, its
+    Host and Origin must be this machine or one of `origins`.
     """
 
-    def __init__(self, app: ASGIApp, key: str | None, host: str) -> None:
-        self._app, self._key = app, key
-        self._own = {"localhost", "127.0.0.1", "::1", host}
+    key: str | None = None
+    loopback: str | None = "127.0.0.1"  # the address that is listened on, if it is loopback
+    origins: tuple[str, ...] = ()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        guarded = scope["type"] == "http" and scope["path"] != "/health"
-        refusal = self._refusal(Headers(scope=scope)) if guarded else None
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> ApiError | None:
-        if self._key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() == "bearer" and compare_digest(
-                given.encode("latin-1"), self._key.encode()
-            ):
-                return None
-            return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-        urls = [f"//{headers.get('host', 'localhost')}", *headers.getlist("origin")]
-        if all(self._is_own(url) for url in urls):
+    def refusal(self, path: str, headers: Headers) -> ApiError | None:
+        if path == "/health" or self._has_key(headers):
             return None
-        return ApiError(403, "without CAKE_API_KEY, the Host and Origin must be this machine")
+        if self.key and path.removeprefix("/").partition("/")[0] not in _PAGES:
+            return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        if self.loopback and not self._is_welcome(headers):
+            return ApiError(
+                403, "the Host and Origin must be this machine, or be named in --allow-origins"
+            )
+        return None
 
-    def _is_own(self, url: str) -> bool:
-        try:
-            return urlsplit(url).hostname in self._own
-        except ValueError:
-            return False
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        key = (self.key or "").encode()
+        return bool(key) and any(compare_digest(text.encode("latin-1"), key) for text in given)
+
+    def _is_welcome(self, headers: Headers) -> bool:
+        own = {"localhost", "127.0.0.1", "::1", self.loopback}
+        proxies = {_host(origin) for origin in self.origins}
+        host = _host(f"//{headers.get('host', 'localhost')}")
+        return (host in own or (bool(host) and host in proxies)) and all(
+            origin in self.origins or _host(origin) in own for origin in headers.getlist("origin")
+        )
+
+
+def _host(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""

@@ -1,17 +1,21 @@
 """The routes."""
 
+from collections.abc import Sequence
+
 import trio
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cake.api import openai
-from cake.api.access import Guard
+from cake.api.access import Access
 from cake.api.answers import find_model, prepare
 from cake.api.errors import ApiError
+from cake.api.records import Observer
 from cake.api.serving import Models
 from cake.api.shapes import ChatBody, CompletionBody
 
@@ -70,7 +74,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return openai.error_response(error)
 
 
-def make_app(models: Models, key: str | None, host: str) -> ASGIApp:
+def make_app(
+    models: Models, access: Access, extra: Sequence[BaseRoute] = (), observe: Observer | None = None
+) -> ASGIApp:
     async def health(request: Request) -> Response:
         if models.problem():  # which is not for callers without the key
             return JSONResponse({"status": "unavailable"}, 503)
@@ -90,4 +96,10 @@ def make_app(models: Models, key: str | None, host: str) -> ASGIApp:
         Route("/v1/completions", _Completions(models, CompletionBody), methods=["POST"]),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    return Guard(Starlette(routes=routes, exception_handlers=handlers), key, host)
+    app = Starlette(routes=[*routes, *extra], exception_handlers=handlers)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = access.refusal(scope["path"], Headers(scope=scope))
+        await (openai.error_response(refusal) if refusal else app)(scope, receive, send)
+
+    return guarded

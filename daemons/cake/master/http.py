@@ -2,6 +2,8 @@
 
 import logging
 import socket
+import ssl
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,15 +13,18 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
+from starlette.routing import BaseRoute
 
+from cake.api.access import Access
 from cake.api.app import make_app
+from cake.api.records import Observer
 from cake.api.serving import Models
 from cake.net.address import Address, accepting, bound
 from cake.net.identity import new_key
 from cake.service.files import write_atomically
 from cake.service.logs import log
 from cake.service.secrets import read_secret
-from cake.service.settings import read_text
+from cake.service.settings import UsageError, read_text
 from cake.service.tasks import race
 
 
@@ -34,18 +39,48 @@ def api_key(address: Address, state: Path) -> str | None:
     return read_text(path).strip() or new_key()
 
 
-async def serve_api(listener: socket.socket, models: Models, key: str | None) -> None:
+def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if not certificate:
+        if key:
+            raise UsageError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # or it would ask the terminal
+    except OSError as error:
+        cause = "not PEM, encrypted or not a pair" if isinstance(error, ssl.SSLError) else error
+        raise UsageError(
+            f"cannot use the certificate {certificate} and the key {key or 'in it'}: {cause}"
+        ) from None
+    return context
+
+
+async def serve_api(
+    listener: socket.socket,
+    models: Models,
+    key: str | None,
+    *,
+    routes: Sequence[BaseRoute] = (),
+    observe: Observer | None = None,
+    origins: Sequence[str] = (),
+    tls: ssl.SSLContext | None = None,
+) -> None:
     """Hypercorn's own accept loop would let one connection's fault, or stall, reach the daemon."""
-    app = ASGIWrapper(cast(Any, make_app(models, key, bound(listener).host)))
+    address, allowed = bound(listener), tuple(origin.rstrip("/").lower() for origin in origins)
+    access = Access(key, address.host if address.is_loopback else None, allowed)
+    app = ASGIWrapper(cast(Any, make_app(models, access, routes, observe)))
     config, context = Config(), WorkerContext(None)
     config.errorlog = logging.getLogger("hypercorn")
     config.keep_alive_timeout = 75  # longer than clients keep idle connections, so they close first
     config.include_server_header = False
 
     async def serve(stream: Any) -> None:
+        outer = (
+            trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream
+        )
         try:
             await race(
-                TCPServer(app, config, context, {}, stream).run, partial(_close_at_end, stream)
+                TCPServer(app, config, context, {}, outer).run, partial(_close_at_end, stream)
             )
         except Exception as error:  # its text may quote the request
             log.warning("HTTP connection failed", error=type(error).__name__)
