@@ -11,7 +11,8 @@ MESSAGES = [
     Ping(),
     Failure("é\n"),
     Step(
-        (Span(3, 1, (7,), 1, Sampling(seed=2**64 - 1), ((1,), ())), Span(0, 2, (1, 2))), b"\0\xff"
+        (Span(3, 1, (7,), 1, Sampling(seed=2**64 - 1), history=b"1234"), Span(0, 2, (1, 2))),
+        b"\0\xff",
     ),
     Sampled((5, None)),
 ]

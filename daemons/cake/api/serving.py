@@ -2,21 +2,44 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
+from cake.text.grammars import Grammar, Grammars
 from cake.text.prompts import Prompts
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
-    max_tokens: int
+    max_tokens: int  # which may be 0
     sampling: dict[str, Any]
     stop_ids: frozenset[int]
+    id: str = ""  # for the log
+    choice: int = 0  # choices of one prompt share a seed, and each has noise of its own
+    logprobs: int | None = None  # how many alternatives to score, if scores are wanted
+    prompt_logprobs: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: Grammar | None = None
+    background: bool = False  # it yields to all other requests, and has a queue of its own
+
+
+class Logprob(NamedTuple):
+    """From the model's own distribution, before any bias, penalty, grammar or temperature."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]]  # the likeliest tokens, best first
 
 
 class Tokens(Protocol):
+    @property
+    def logprobs(self) -> Sequence[Logprob]:
+        """If asked for, one for each token of the answer. It may be ahead of `next`."""
+
+    @property
+    def prompt_logprobs(self) -> Sequence[Logprob]:
+        """If asked for, one for each prompt token but the first, once `next` has returned."""
+
     @property
     def cached_tokens(self) -> int:
         """How much of the prompt an earlier request had already computed."""
@@ -34,6 +57,7 @@ class Card:
     context: int
     stop_ids: frozenset[int]
     sampling: Mapping[str, float]  # the model's own defaults
+    grammars: Grammars
 
 
 class Model(Protocol):

@@ -29,6 +29,7 @@ from cake.service.daemon import DRAIN_SECONDS
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import background, race
+from cake.text.grammars import Grammars
 from cake.text.prompts import Prompts
 from cake.wire.messages import HEARTBEAT_SECONDS, Progress
 
@@ -198,7 +199,10 @@ class Deployment:
         await self._nodes.changes.until(lambda: self._prompts)
         assert self._prompts
         stop_ids, vocabulary = frozenset(checkpoint.stop_ids), checkpoint.spec.vocabulary
-        self._card = Card(self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling)
+        grammars = Grammars(self._prompts.decoder, vocabulary, stop_ids)
+        self._card = Card(
+            self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling, grammars
+        )
         self._failures, self.has_served = 0, True
         self._shared.state.remember(self.wanted, plan)
         self.enter("ready")

@@ -52,12 +52,20 @@ class Generation:
         return None
 
     def span(self, chunk: Chunk) -> Span:
-        tokens, history = self.sequence.tokens, None
+        tokens, history = self.sequence.tokens, b""
         if chunk.samples and self.sampling.penalizes:
-            history = tuple(tokens[: self.prompt_tokens]), tuple(tokens[self.prompt_tokens :])
+            history = struct.pack(f"<{len(tokens)}i", *tokens)
         pages = self.sequence.table.pages[: -(-(chunk.start + len(chunk.ids)) // PAGE_TOKENS)]
         sampling = self.sampling if chunk.samples else None
-        return Span(chunk.start, len(chunk.ids), tuple(pages), chunk.samples, sampling, history)
+        return Span(
+            chunk.start,
+            len(chunk.ids),
+            tuple(pages),
+            chunk.samples,
+            sampling,
+            history=history,
+            prompt=self.prompt_tokens,
+        )
 
 
 class Engine:

@@ -43,6 +43,10 @@ class Assign(Message):
     step_tokens: Count
     memory: Count  # what the plan allows it
     load: bool  # or else only fetch the weights
+    window_pages: Count = 0  # of each windowed layer, where `pages` is of each full one
+    states: Count = 0  # slots of each recurrent layer
+    cpus: tuple[Count, ...] = ()
+    pin: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,13 @@ class Piece(Message):
 class Load(Message):
     assignment: Assign
     identity: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Loaded(Message):
+    """The stage can take steps. Its notes are for `status`."""
+
+    notes: tuple[str, ...] = ()
 
 
 # The ring. Its links belong to one pipeline, so a replaced pipeline's results go nowhere.
@@ -85,6 +96,8 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: Count = 0
+    bias: tuple[tuple[Count, float], ...] = ()  # token, and what is added to its logit
+    logprobs: Count | None = None  # how many alternatives to score, if scores are wanted
 
     @property
     def penalizes(self) -> bool:
@@ -93,22 +106,51 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence. Each of the last `samples` chooses the next token."""
+    """Consecutive tokens of one sequence. Each of the last `samples` chooses the next token.
+
+    Both page tables are indexed by position // PAGE_TOKENS. Entries of `window_pages` that lie
+    wholly before the first row's window mean nothing. Recurrent layers start from the slot
+    `state_from`, or from zero if `start` is, and leave their state in the slot `state`.
+    """
 
     start: Count
     count: Count
     pages: tuple[Count, ...]
     samples: Count = 0
     sampling: Sampling | None = None
-    history: tuple[tuple[Count, ...], tuple[Count, ...]] | None = None  # prompt, answer
+    window_pages: tuple[Count, ...] = ()
+    state_from: Count = 0
+    state: Count = 0
+    history: bytes = b""  # for penalties: every token up to the span's end, as int32
+    prompt: Count = 0  # how many of those are the prompt
+    given: tuple[Count, ...] = ()  # the prompt tokens that follow its first rows, to be scored
+    masked: bool = False  # whether Masks will come for its samples
 
 
 @dataclass(frozen=True)
 class Step(Message):
     spans: tuple[Span, ...]
     inputs: bytes  # little-endian: int32 token ids for the first stage, then float32 hidden rows
+    times: tuple[float, ...] = ()  # seconds, for each stage passed: computing, then its link
+
+
+@dataclass(frozen=True)
+class Masks(Message):
+    """Goes straight to the last stage, so that it is worked out while its step is computed.
+
+    Each is a bit for every token, lowest first, set where it is allowed. An empty one allows all.
+    """
+
+    rows: tuple[bytes, ...]
+
+
+Score = tuple[
+    float, tuple[tuple[Count, float], ...]
+]  # a log-probability, and the likeliest tokens'
 
 
 @dataclass(frozen=True)
 class Sampled(Message):
     tokens: tuple[Count | None, ...]  # None where the logits were not numbers
+    scores: tuple[Score, ...] = ()  # for spans that want them: the given tokens', then the samples'
+    times: tuple[float, ...] = ()

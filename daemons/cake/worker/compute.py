@@ -59,5 +59,6 @@ class Runner:
 def _choose(logits: Array, span: Span, position: int) -> int | None:
     assert span.sampling
     if span.history:
-        logits = penalize(logits, span.sampling, *span.history)
+        seen = np.frombuffer(span.history, "<i4").tolist()
+        logits = penalize(logits, span.sampling, seen[: span.prompt], seen[span.prompt :])
     return sample(logits, span.sampling, position)
