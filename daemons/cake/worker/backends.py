@@ -22,7 +22,7 @@ def open_backend(target: str, dtype: str) -> tuple[Backend, str]:
 
 
 def describe(ops: Backend) -> str:
-    """The back end's name, with whatever has fallen back to the reference so far."""
+    """The back end's name."""
     if hasattr(ops, "device"):
         return "torch"
     from cake.kernels.cpu.isa import best_isa
@@ -33,3 +33,8 @@ def describe(ops: Backend) -> str:
 def chooser(ops: Backend) -> Choose | None:
     """Sampling on the device, where the logits are not already on the host."""
     return getattr(ops, "choose", None)
+
+
+def notes(ops: Backend) -> list[str]:
+    """What an operator should know, such as which kernels failed their check."""
+    return list(getattr(ops, "notes", ()))
