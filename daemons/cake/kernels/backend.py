@@ -16,7 +16,7 @@ from cake.kernels.formats import Array
 PAGE = 32  # tokens in a KV page
 CHUNK = 1 << 20  # weights read and repacked at a time, which bounds the memory that loading takes
 
-Buffer = Any  # the back end's own array type, which slices, adds and multiplies like numpy's
+Buffer = Any  # the back end's own array type, which slices and multiplies like numpy's
 
 
 @dataclass(frozen=True)
@@ -53,15 +53,14 @@ class Rows(Protocol):
         """The same for windowed layers, which never look at an entry wholly behind the window."""
 
     @property
-    def source(self) -> int:
+    def state_from(self) -> int:
         """The slot with the recurrent state before the first token. At position 0 it is zeros."""
 
     @property
-    def states(self) -> Sequence[int]:
-        """The slots that get the state after each of the last len(states) tokens: one or more.
+    def state(self) -> int:
+        """The slot that gets the state after the last token. No other span of the step uses it.
 
-        `source` is left alone unless it is among them, which makes it a snapshot. Several spans of
-        a step may share a source, but none reads a slot that another writes.
+        If it is not `state_from`, that one is left alone, which makes it a snapshot.
         """
 
 
@@ -155,15 +154,22 @@ class DeltaWeights(NamedTuple):
 
 
 class Backend(Protocol):
-    def buffer(self, rows: int, width: int) -> Buffer: ...
+    def buffer(self, rows: int, width: int, operand: bool = False) -> Buffer:
+        """An operand only feeds `linear` and `mix`, so it may have the products' precision."""
 
     def write(self, values: Array, out: Buffer) -> None: ...
 
     def read(self, x: Buffer) -> Array:
         """`x` on the host, valid until `x` is next written."""
 
-    def matrix(self, weights: Sequence[Weight]) -> Any:
-        """Load matrices that share an input as one, their outputs side by side."""
+    def gather(self, x: Buffer, rows: Sequence[int], out: Buffer) -> None:
+        """Copy some rows."""
+
+    def matrix(self, weights: Sequence[Weight], bias: Array | None = None) -> Any:
+        """Load matrices that share an input as one, their outputs side by side.
+
+        `bias` is float32 [output].
+        """
 
     def experts(self, mixture: Mixture) -> Any:
         """Load a layer's experts for `mix`."""
@@ -183,11 +189,11 @@ class Backend(Protocol):
     def sequences(self, delta: Delta, spans: Sequence[Rows]) -> Any:
         """Prepare a step for `recur`."""
 
-    def run(self, blocks: Callable[[int], None], rows: int) -> None:
+    def run(self, blocks: Callable[[int], None], rows: int, hidden: Buffer) -> None:
         """Call `blocks(rows)`, which does a stage's layers on the step that was last prepared.
 
-        A back end that replays may pass more rows, up to what the buffers hold, if it prepared the
-        step so that the extra rows touch no page and no slot.
+        A back end that replays may pass more rows, up to all those of the residual buffer
+        `hidden`, if it prepared the step so that the extra rows touch no page and no slot.
         """
 
     def embed(self, table: Any, ids: Sequence[int], out: Buffer) -> None:
@@ -197,7 +203,7 @@ class Backend(Protocol):
         """Set `out` to the RMS norm of x, or add that to it."""
 
     def linear(self, x: Buffer, matrix: Any, out: Buffer, add: bool = False) -> None:
-        """Set `out` to x @ matrix.T, or add that to it."""
+        """Set `out` to x @ matrix.T plus the bias, or add that to it."""
 
     def gate(self, x: Buffer, out: Buffer, activation: Activation = SILU) -> None:
         """Each row's first half is g, and its second half u."""
@@ -218,6 +224,7 @@ class Backend(Protocol):
 
         `gains` is [1, (queries + keys) * size], given if the heads have a norm. `sinks` is
         [1, queries]: for each head one more score in the softmax, unscaled, that has no value.
+        A span may read pages that an earlier span of the same step writes.
         """
 
     def mix(self, x: Buffer, scores: Buffer, experts: Any, out: Buffer) -> None:
