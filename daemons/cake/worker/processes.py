@@ -12,17 +12,22 @@ from dataclasses import dataclass, field
 import psutil
 import trio
 
+from cake.cluster.cpus import Claim
+from cake.host.cpus import Cpus, detect_cpus
 from cake.net.link import Link, LinkError, PeerError
 from cake.service.children import child, describe_exit
 from cake.service.logs import Journal
 from cake.service.tasks import background
 from cake.wire.messages import SILENCE_SECONDS
+from cake.wire.stages import Assign
+from cake.worker.shares import Holder, Shares
 
 
 @dataclass
 class StageProcess:
     process: trio.Process
     link: Link
+    share_link: Link
     _door: socket.socket
     done: trio.Event = field(default_factory=trio.Event)
 
@@ -47,11 +52,16 @@ class StageProcess:
 
 
 class Processes:
-    def __init__(self, nursery: trio.Nursery, journal: Journal, threads: int, cuda: bool) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, journal: Journal, cpus: Cpus | int, cuda: bool
+    ) -> None:
         self._nursery, self._journal, self._cuda = nursery, journal, cuda
+        cpus = detect_cpus() if isinstance(cpus, int) else cpus
+        self._shares = Shares(cpus)
         self._environment = {
-            "NUMBA_NUM_THREADS": str(threads),
-            "OMP_NUM_THREADS": str(threads),
+            # The most that any stage may have, since a spare does not know its job.
+            "NUMBA_NUM_THREADS": str(cpus.threads),
+            "OMP_NUM_THREADS": str(cpus.threads),
             "OPENBLAS_NUM_THREADS": "1",
             # Threads spin through the gaps between kernels, but not through the gaps between steps.
             "GOMP_SPINCOUNT": "10000",
@@ -66,8 +76,8 @@ class Processes:
                 self._spare = await self._nursery.start(self._run)
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[StageProcess]:
-        """A process for one job. If it dies, the error says how."""
+    async def take(self, assign: Assign | None = None) -> AsyncIterator[StageProcess]:
+        """A process for a stage, or else for a measurement. If it dies, the error says how."""
         stage, self._spare = self._spare, None
         if stage and stage.process.returncode is not None:
             stage.done.set()
@@ -77,6 +87,10 @@ class Processes:
         try:
             async with background() as nursery:
                 nursery.start_soon(stage.fail_if_frozen)
+                if assign:
+                    claim = Claim(assign.tenant, assign.cpus, assign.pin)
+                    holder = Holder(claim, on_card=assign.device != "cpu")
+                    nursery.start_soon(self._shares.serve, holder, stage.share_link)
                 yield stage
         except LinkError as error:
             if not isinstance(error, PeerError):
@@ -92,15 +106,25 @@ class Processes:
 
     async def _run(self, task_status: trio.TaskStatus[StageProcess]) -> None:
         ours, theirs = socket.socketpair()
+        share, their_share = socket.socketpair()
         door, their_door = socket.socketpair(type=socket.SOCK_DGRAM)
         door.setblocking(False)
-        descriptors = [theirs.fileno(), their_door.fileno()]
-        arguments = ["cuda" if self._cuda else "cpu", *map(str, descriptors)]
-        with Link.plain(ours) as link, door, theirs, their_door:
+        ends = theirs, their_door, their_share
+        descriptors = [end.fileno() for end in ends]
+        arguments = ["cuda" if self._cuda else "cpu", *map(str, descriptors[:2])]
+        environment = self._environment | {"CAKE_SHARE_SOCKET": str(descriptors[2])}
+        with (
+            Link.plain(ours) as link,
+            Link.plain(share) as share_link,
+            door,
+            theirs,
+            their_door,
+            their_share,
+        ):
             async with child(
-                "cake.worker.stage", arguments, self._environment, descriptors, self._journal
+                "cake.worker.stage", arguments, environment, descriptors, self._journal
             ) as process:
-                theirs.close()
-                their_door.close()
-                task_status.started(stage := StageProcess(process, link, door))
+                for end in ends:
+                    end.close()
+                task_status.started(stage := StageProcess(process, link, share_link, door))
                 await stage.done.wait()

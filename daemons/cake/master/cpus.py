@@ -1,0 +1,89 @@
+"""A model's CPU request against the nodes: what it would get on each, or what it waits for.
+
+CPUs that a model asked for are its own. One CPU stays over on a node for as long as models with
+no request run there.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from cake.cluster.costs import Placed
+from cake.cluster.cpus import Claim, Sockets, allocate
+from cake.cluster.placement import PlanError, ShortfallError
+from cake.host.requests import CpuRequest
+from cake.master.node import Node
+from cake.master.state import Wanted
+
+
+class CpusBusyError(ShortfallError):
+    """It could be done once other models let go of their CPUs."""
+
+
+def _sockets(node: Node) -> Sockets:
+    return node.report.sockets if node.report else ()
+
+
+def could_meet(node: Node, wanted: Wanted) -> bool:
+    return bool(allocate(_sockets(node), (), *CpuRequest.parse(wanted.cpus or "all")))
+
+
+def refuse_impossible(wanted: Wanted, nodes: Sequence[Node]) -> None:
+    """Raises PlanError if every node has said what it offers, and none offers enough."""
+    reports = [(node.name, node.report) for node in nodes if node.report]
+    if 0 < len(reports) == len(nodes) and not any(could_meet(node, wanted) for node in nodes):
+        offers = ", ".join(f"{name} offers {report.resources}" for name, report in reports)
+        raise PlanError(f"no node could ever meet --cpus '{wanted.cpus}': {offers}")
+
+
+class Claims:
+    """What the model may claim on each node, given the other models' stages."""
+
+    def __init__(self, wanted: Wanted, nodes: Sequence[Node], taken: Iterable[Placed]) -> None:
+        self._wanted, self._tenant = wanted, wanted.tenant or wanted.id
+        self._held: dict[str, list[Claim]] = {node.key: [] for node in nodes}
+        for stage in taken:
+            self._held.setdefault(stage.slot.node, []).append(stage.slot.claim)
+        self.granted: dict[str, Claim] = {}
+        for node in nodes:
+            if (cpus := self._choose(node, nodes)) is not None:
+                self.granted[node.key] = Claim(self._tenant, cpus, wanted.pin)
+
+    def _choose(self, node: Node, nodes: Sequence[Node]) -> tuple[int, ...] | None:
+        held, sockets = self._held[node.key], _sockets(node)
+        if own := [claim for claim in held if claim.tenant == self._tenant]:
+            return own[0].cpus
+        if not self._wanted.cpus:
+            return () if self._left(node) else None
+        request, taken = CpuRequest.parse(self._wanted.cpus), _cpus(held)
+        # Workers on one machine may offer the same CPUs. They keep apart where they can.
+        beside = [other.key for other in nodes if _machine(other) == _machine(node)]
+        near = _cpus(c for k in beside for c in [*self._held[k], self.granted.get(k, Claim())])
+        cpus = allocate(sockets, near, *request) or allocate(sockets, taken, *request)
+        kept = any(not claim.cpus for claim in held)
+        return cpus if cpus and len(cpus) + kept <= self._left(node) else None
+
+    def _left(self, node: Node) -> int:
+        return sum(map(len, _sockets(node))) - len(_cpus(self._held[node.key]))
+
+    def fraction(self, node: Node) -> float:
+        """Of the CPUs with which the node measured its speed, how many the model would have."""
+        count = len(self.granted[node.key].cpus) or self._left(node)
+        return max(count, 1) / sum(map(len, _sockets(node)))
+
+    def explain(self, nodes: Iterable[Node]) -> str:
+        def holders(node: Node) -> str:
+            uses = {
+                f"{c.tenant} holds {len(c.cpus)}" if c.cpus else f"{c.tenant} needs one"
+                for c in self._held[node.key]
+            }
+            return f"on {node.name} ({node.status()['resources']}), {', '.join(sorted(uses))}"
+
+        wish = f"'{self._wanted.cpus}'" if self._wanted.cpus else "a CPU to share"
+        return f"it waits for {wish}: {'; '.join(map(holders, nodes))}"
+
+
+def _cpus(claims: Iterable[Claim]) -> set[int]:
+    return {cpu for claim in claims for cpu in claim.cpus}
+
+
+def _machine(node: Node) -> str:
+    return node.report.devices[0].pool if node.report and node.report.devices else node.key
