@@ -7,7 +7,7 @@ confined before it loads, and its weights and KV pages are local.
 
 import os
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -67,9 +67,10 @@ class Threads:
         return None
 
 
-def _bind(thread: int, cpus: Iterable[int]) -> None:
+def _bind(thread: int, cpus: Sequence[int]) -> None:
     with suppress(ProcessLookupError):
-        os.sched_setaffinity(thread, cpus)
+        if os.sched_getaffinity(thread) != set(cpus):
+            os.sched_setaffinity(thread, cpus)
 
 
 @asynccontextmanager
