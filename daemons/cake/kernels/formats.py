@@ -1,16 +1,18 @@
-"""The one packed form of quantised weights, and a decoder into it for each GGUF type.
+"""The one packed form of quantised weights, and a decoder into it for each stored kind.
 
 Packing loses nothing. A weight is
 
-    scale * sub_scale * (value - zero) - minimum * sub_minimum
+    scale * sub_scale * (number - zero) - minimum * sub_minimum
 
-with one half-precision scale per block and one integer sub-scale per group. A *word* is 32 bits,
-and an unpacked word holds four consecutive values, a byte each. Arrays are [word, block], so
-that every operation here runs over long contiguous rows.
+with one scale and minimum per block, and integer sub-scales and sub-minimums per group. The
+number is the stored value, or what that value stands for. A *word* is 32 bits, and an unpacked
+word holds four consecutive values, a byte each. Arrays are [word, block], so that every operation
+here runs over long contiguous rows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,28 +48,50 @@ class Blocks(NamedTuple):
     """Packed blocks, as numpy arrays or torch tensors."""
 
     words: Any  # int32 [value planes, then the planes of sub-scales and sub-minimums; block]
-    halves: Any  # float16 [scale, then minimum; block]
+    scales: Any  # the layout's `scale_type` [scale, then minimum; block]
 
 
 @dataclass(frozen=True)
 class Layout:
-    fields: list[Any]  # the GGUF block, as a numpy record
+    fields: list[Any]  # the stored block, as a numpy record
     decode: Callable[[Array], tuple[Array, Array | None]]  # unpacked words: values, sub-scales
     bits: int
     zero: int = 0
     block: int = 32
     group: int = 32
-    sub_bits: int = 0
+    sub_bits: int = 0  # with none, every sub-scale and sub-minimum is one
     sub_zero: int = 0
-    minimums: bool = False
+    table: tuple[int, ...] = ()  # the unsigned byte that each 4-bit value stands for
+    fp8: bool = False  # a value stands for a float8_e4m3fn
+    relative: bool = False  # the minimum is counted in scales: it is a zero point
+    added: bool = False  # the stored block has the minimum's negative; `pack` turns it
 
     @property
     def groups(self) -> int:
         return self.block // self.group
 
+    @cached_property
+    def record(self) -> np.dtype[Any]:
+        return np.dtype(self.fields)
+
     @property
-    def halves(self) -> int:
-        return 1 + self.minimums
+    def scale_type(self) -> str:
+        """float16, float32, or uint8, where e stands for 2 ** (e - 128)."""
+        return str(self.record["scales"].base.name)
+
+    @property
+    def scale_bytes(self) -> int:
+        return int(self.record["scales"].base.itemsize)
+
+    @property
+    def scales(self) -> int:
+        return int(self.record["scales"].shape[0])
+
+    halves = scales
+
+    @property
+    def minimums(self) -> bool:
+        return self.scales == 2
 
     @property
     def value_words(self) -> int:
@@ -75,27 +99,56 @@ class Layout:
 
     @property
     def words(self) -> int:
-        return self.value_words + self.groups * self.halves * self.sub_bits // 32
+        return self.value_words + self.groups * self.scales * self.sub_bits // 32
+
+    @property
+    def packed_bytes(self) -> int:
+        return 4 * self.words + self.scales * self.scale_bytes
 
     def pack(self, data: Array) -> Blocks:
-        """Repack whole GGUF blocks, given as bytes."""
-        blocks = data.reshape(-1).view(np.dtype(self.fields))
+        """Repack whole stored blocks, given as bytes."""
+        blocks = data.reshape(-1).view(self.record)
         values, subs = self.decode(blocks)
         words = _squeeze(values, self.bits)
         if subs is not None:
             words += _squeeze(subs, self.sub_bits)
-        return Blocks(np.concatenate(words), blocks["halves"].T)
+        scales = blocks["scales"].T
+        if self.added:
+            scales = np.stack([scales[0], -scales[1]])
+        return Blocks(np.concatenate(words), scales)
 
     def unpack(self, xp: Any, blocks: Blocks) -> Any:
         """The exact weights as float32 [block, weight]. `xp` is numpy or torch."""
-        values = _expand(xp, blocks.words[: self.value_words], self.bits) - self.zero
-        halves = xp.asarray(blocks.halves, dtype=xp.float32)
-        if not self.sub_bits:
-            return (values * halves[0]).T
-        subs = _expand(xp, blocks.words[self.value_words :], self.sub_bits) - self.sub_zero
-        factors = subs.reshape(self.halves, self.groups, 1, -1) * halves[:, None, None]
-        weights = values.reshape(self.groups, self.group, -1) * factors[0]
-        return (weights - factors[1] if self.minimums else weights).reshape(self.block, -1).T
+        values = _expand(xp, blocks.words[: self.value_words], self.bits)
+        numbers = _floats(xp, values, _e4m3() if self.fp8 else self.table) - self.zero
+        factors = _floats(xp, blocks.scales, _powers() if self.scale_type == "uint8" else ())
+        factors = factors[:, None, None]  # [scale or minimum, group, weight, block]
+        if self.sub_bits:
+            subs = _floats(xp, _expand(xp, blocks.words[self.value_words :], self.sub_bits))
+            factors = (subs - self.sub_zero).reshape(self.scales, self.groups, 1, -1) * factors
+        numbers = numbers.reshape(self.groups, self.group, -1)
+        weights = (numbers - factors[1] if self.relative else numbers) * factors[0]
+        if self.minimums and not self.relative:
+            weights -= factors[1]
+        return weights.reshape(self.block, -1).T
+
+
+def _floats(xp: Any, values: Any, meanings: Sequence[float] = ()) -> Any:
+    if not meanings:
+        return xp.asarray(values, dtype=xp.float32)
+    table = xp.asarray(meanings, dtype=xp.float32, device=values.device)
+    return table[xp.asarray(values, dtype=xp.int32)]
+
+
+@cache
+def _powers() -> list[float]:
+    return [2.0 ** (exponent - 128) for exponent in range(256)]
+
+
+@cache
+def _e4m3() -> list[float]:
+    sizes = [(8 * (code > 7) + code % 8) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+    return [sign * size for sign in (1, -1) for size in (*sizes, np.nan)]
 
 
 def _squeeze(words: Array, bits: int) -> list[Array]:
@@ -120,7 +173,7 @@ def _expand(xp: Any, squeezed: Any, bits: int) -> Any:
     for plane in planes(bits, count):
         stored = squeezed[plane.first : plane.first + count * plane.width // 8]
         words |= _fields(xp, stored, plane.width, 8 // plane.width, plane.mask) << plane.shift
-    return xp.asarray(_fields(xp, words, 8, 4, 0xFF), dtype=xp.float32)
+    return _fields(xp, words, 8, 4, 0xFF)
 
 
 def _words(blocks: Array, field: str) -> Array:
@@ -143,14 +196,23 @@ def _q8_0(blocks: Array) -> tuple[Array, None]:
     return _unsigned(blocks, "low"), None
 
 
-def _q4_0(blocks: Array) -> tuple[Array, None]:
+def _q4(blocks: Array) -> tuple[Array, None]:
     return _split(blocks, "low", 4, 4), None
 
 
-def _q5_0(blocks: Array) -> tuple[Array, None]:
+def _q5(blocks: Array) -> tuple[Array, None]:
     nibbles = _fields(np, _words(blocks, "high"), 4, 8, 0xF)
     one_per_byte = (nibbles * 0x00204081) & 0x01010101
     return _split(blocks, "low", 4, 4) | one_per_byte << 4, None
+
+
+def _q2_k(blocks: Array) -> tuple[Array, Array]:
+    return _split(blocks, "low", 2, 8), _split(blocks, "subs", 4, 4)
+
+
+def _q3_k(blocks: Array) -> tuple[Array, Array]:
+    values = _split(blocks, "low", 2, 8) | _split(blocks, "high", 1, 8) << 2
+    return values, _split(blocks, "subs", 4, 2) | _split(blocks, "high_subs", 2, 1) << 4
 
 
 def _q4_k(blocks: Array) -> tuple[Array, Array]:
@@ -161,33 +223,72 @@ def _q4_k(blocks: Array) -> tuple[Array, Array]:
     return _split(blocks, "low", 4, 8), np.stack(subs)
 
 
+def _q5_k(blocks: Array) -> tuple[Array, Array]:
+    values, subs = _q4_k(blocks)
+    return values | _split(blocks, "high", 1, 8) << 4, subs
+
+
 def _q6_k(blocks: Array) -> tuple[Array, Array]:
     values = _split(blocks, "low", 4, 16) | _split(blocks, "high", 2, 8) << 4
     return values, _unsigned(blocks, "subs")
 
 
-def _record(**counts: int) -> list[Any]:
-    return [(name, "<f2" if name == "halves" else "<i4", (n,)) for name, n in counts.items()]
+def _iq4_xs(blocks: Array) -> tuple[Array, Array]:
+    high = _fields(np, _words(blocks, "high_subs").astype(np.int32), 2, 8, 3)
+    subs = _fields(np, _words(blocks, "subs"), 4, 8, 0xF) | high << 4
+    words = sum(subs[byte::4] << 8 * byte for byte in range(4))
+    return _split(blocks, "low", 4, 4), np.asarray(words)
 
+
+def _fp8(blocks: Array) -> tuple[Array, None]:
+    return _words(blocks, "low"), None
+
+
+def _record(**types: str) -> list[Any]:
+    """Each type is a count and a numpy code, such as "4i4"."""
+    return [(name, f"<{code[-2:]}", (int(code[:-2]),)) for name, code in types.items()]
+
+
+_IQ4 = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)
+_E2M1 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
+_k = partial(Layout, block=256)
 
 LAYOUTS = {
-    "Q8_0": Layout(_record(halves=1, low=8), _q8_0, bits=8, zero=128),
-    "Q4_0": Layout(_record(halves=1, low=4), _q4_0, bits=4, zero=8),
-    "Q5_0": Layout(_record(halves=1, high=1, low=4), _q5_0, bits=5, zero=16),
-    "Q4_K": Layout(
-        _record(halves=2, subs=3, low=32), _q4_k, bits=4, block=256, sub_bits=6, minimums=True
+    "Q8_0": Layout(_record(scales="1f2", low="8i4"), _q8_0, 8, zero=128),
+    "Q4_0": Layout(_record(scales="1f2", low="4i4"), _q4, 4, zero=8),
+    "Q4_1": Layout(_record(scales="2f2", low="4i4"), _q4, 4, added=True),
+    "Q5_0": Layout(_record(scales="1f2", high="1i4", low="4i4"), _q5, 5, zero=16),
+    "Q5_1": Layout(_record(scales="2f2", high="1i4", low="4i4"), _q5, 5, added=True),
+    "Q2_K": _k(_record(subs="4i4", low="16i4", scales="2f2"), _q2_k, 2, group=16, sub_bits=4),
+    "Q3_K": _k(
+        _record(high="8i4", low="16i4", subs="2i4", high_subs="1i4", scales="1f2"),
+        _q3_k, 3, zero=4, group=16, sub_bits=6, sub_zero=32,
     ),
-    "Q6_K": Layout(
-        _record(low=32, high=16, subs=4, halves=1),
-        _q6_k,
-        bits=6,
-        zero=32,
-        block=256,
-        group=16,
-        sub_bits=8,
-        sub_zero=128,
+    "Q4_K": _k(_record(scales="2f2", subs="3i4", low="32i4"), _q4_k, 4, sub_bits=6),
+    "Q5_K": _k(_record(scales="2f2", subs="3i4", high="8i4", low="32i4"), _q5_k, 5, sub_bits=6),
+    "Q6_K": _k(
+        _record(low="32i4", high="16i4", subs="4i4", scales="1f2"),
+        _q6_k, 6, zero=32, group=16, sub_bits=8, sub_zero=128,
     ),
-}
+    "IQ4_NL": Layout(_record(scales="1f2", low="4i4"), _q4, 4, zero=128, table=_IQ4),
+    "IQ4_XS": _k(
+        _record(scales="1f2", high_subs="1u2", subs="1i4", low="32i4"),
+        _iq4_xs, 4, zero=128, table=_IQ4, sub_bits=8, sub_zero=32,
+    ),
+    "MXFP4": Layout(_record(scales="1u1", low="4i4"), _q4, 4, zero=12, table=_E2M1),
+    # The rest are not GGUF's. Compressed safetensors are read as these blocks.
+    **{
+        f"FP8_{n}": Layout(_record(scales="1f4", low=f"{n // 4}i4"), _fp8, 8, block=n, fp8=True)
+        for n in (32, 128)
+    },
+    **{
+        f"INT4_{n}{name}": Layout(
+            _record(scales=scales, low=f"{n // 8}i4"), _q4, 4, block=n, relative=True
+        )
+        for n in (32, 64, 128)
+        for name, scales in (("", "2f2"), ("_F32", "2f4"))
+    },
+}  # fmt: skip
 
 
 def dense_values(kind: str, data: Array) -> Array:

@@ -51,9 +51,7 @@ def _preemptions() -> int:
 
 def _linear(ops: Backend, kind: str, memory: int, rows: int) -> tuple[float, float]:
     size, layout = 64 * rows, LAYOUTS.get(kind)
-    bits = (
-        DENSE_BITS[kind] if layout is None else 8 * np.dtype(layout.fields).itemsize / layout.block
-    )
+    bits = DENSE_BITS[kind] if layout is None else 8 * layout.record.itemsize / layout.block
     zeros = np.zeros((size, int(2048 * bits / 8)), np.uint8)
     weight = Weight(kind, size, 2048, lambda first, end: zeros[first:end])
     matrices = [ops.matrix([weight]) for _ in range(-(-memory // zeros.size))]

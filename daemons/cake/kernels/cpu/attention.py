@@ -16,6 +16,7 @@ import numpy as np
 from numba import prange
 
 from cake.kernels.backend import PAGE, Heads, Rows
+from cake.kernels.cpu.blocks import PANEL
 from cake.kernels.cpu.jit import (
     LINE,
     address_of,
@@ -29,7 +30,7 @@ from cake.kernels.cpu.jit import (
     take,
 )
 from cake.kernels.cpu.operands import form_for, preparer
-from cake.kernels.cpu.panel import PANEL, multiplier
+from cake.kernels.cpu.panel import multiplier
 from cake.kernels.formats import DENSE_BITS, Array
 
 TILE = 32

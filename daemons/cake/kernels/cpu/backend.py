@@ -8,9 +8,9 @@ import numpy as np
 
 from cake.kernels.backend import Heads, Rows, Weight
 from cake.kernels.cpu import attention, linear, rowwise
+from cake.kernels.cpu.blocks import PANEL
 from cake.kernels.cpu.linear import Panels
 from cake.kernels.cpu.memory import Arena, reserve
-from cake.kernels.cpu.panel import PANEL
 from cake.kernels.formats import Array
 
 _KV_KINDS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}

@@ -1,62 +1,132 @@
-"""The instruction sets that the generated code can use. Only `dot` differs between them."""
+"""The instruction sets that the generated code can use. They differ in two operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from cake.kernels.cpu.jit import cpu_features
-from cake.kernels.cpu.simd import I8, I16, I32, Simd, Value, vector
+from cake.kernels.cpu.simd import I8, I16, I32, I64, Simd, Value, vector
 
-# Adds to each lane of a total the dot product of four weight bytes and four signed activations.
-Dot = Callable[[Simd, Value, Value, Value, bool], Value]
+
+class Dot:
+    """Adds up, in each lane, dot products of four weight bytes and four signed activations.
+
+    No weight exceeds `largest`. Weights are signed if that is 128, and else unsigned.
+    """
+
+    def __init__(self, v: Simd, start: Value, largest: int) -> None:
+        self.v, self.b, self.sum, self.largest = v, v.b, start, largest
+
+    def add(self, weights: Value, x: Value) -> None:
+        v, b = self.v, self.b
+        for shift in (24, 16, 8, 0):
+            left, right = (b.ashr(b.shl(word, v.ints(shift)), v.ints(24)) for word in (weights, x))
+            self.sum = b.add(self.sum, b.mul(left, right))
+
+    def total(self) -> Value:
+        return self.sum
+
+    def instruction(self, name: str, lanes: int, weights: Value, x: Value) -> None:
+        def piece(total: Value, *words: Value) -> Value:
+            operands = (self.b.bitcast(word, vector(I8, 4 * lanes)) for word in words)
+            return self.v.call(name, total.type, total, *operands)
+
+        self.sum = self.v.in_pieces(lanes, piece, self.sum, weights, x)
+
+
+class _Vnni512(Dot):
+    def add(self, weights: Value, x: Value) -> None:
+        self.instruction("llvm.x86.avx512.vpdpbusd.512", 16, weights, x)
+
+
+class _Vnni256(Dot):
+    def add(self, weights: Value, x: Value) -> None:
+        self.instruction("llvm.x86.avx512.vpdpbusd.256", 8, weights, x)
+
+
+class _Sdot(Dot):
+    def add(self, weights: Value, x: Value) -> None:
+        self.v.require(cpu_features())
+        self.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, weights, x)
+
+
+class _Avx2(Dot):
+    """Sums pairs of products in 16 bits for as long as they are sure to fit."""
+
+    pairs: Value = None
+    held = 0
+
+    def add(self, weights: Value, x: Value) -> None:
+        v = self.v
+
+        def piece(weights: Value, x: Value) -> Value:
+            octets = vector(I8, 32)
+            weights, x = v.b.bitcast(weights, octets), v.b.bitcast(x, octets)
+            if self.largest == 128:  # the instruction takes unsigned weights, so the sign moves
+                x = v.call("llvm.x86.avx2.psign.b", octets, x, weights)
+                weights = v.call("llvm.x86.avx2.psign.b", octets, weights, weights)
+            return v.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, x)
+
+        def plus(a: Value, b: Value) -> Value:
+            """Saturating, only so that LLVM keeps the order and with it few live registers."""
+            return v.call("llvm.sadd.sat.v16i16", a.type, a, b)
+
+        pairs = v.in_pieces(8, piece, weights, x)
+        self.pairs = v.in_pieces(16, plus, self.pairs, pairs) if self.held else pairs
+        self.held += 1
+        if (self.held + 1) * 2 * 127 * self.largest >= 1 << 15:
+            self.total()
+
+    def total(self) -> Value:
+        def widen(pairs: Value) -> Value:
+            return self.v.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), pairs, pairs.type(1))
+
+        if self.held:
+            self.sum, self.held = self.b.add(self.sum, self.v.in_pieces(16, widen, self.pairs)), 0
+        return self.sum
+
+
+def _shuffle(name: str, lanes: int, v: Simd, table: Sequence[int], words: Value) -> Value:
+    octets = vector(I8, 4 * lanes)
+
+    def piece(word: Value) -> Value:
+        entries = octets(list(table) * (lanes // 4))
+        return v.b.bitcast(v.call(name, octets, entries, v.b.bitcast(word, octets)), word.type)
+
+    return v.in_pieces(lanes, piece, words)
+
+
+def _one_by_one(v: Simd, table: Sequence[int], words: Value) -> Value:
+    entries, octets = v.stack(16), v.stack(4 * v.lanes)
+    v.store(vector(I8, 16)(list(table)), entries)
+    v.store(words, octets)
+    with v.loop(4 * v.lanes, rolled=True) as index:
+        value = v.b.zext(v.load(v.at(octets, index), I8), I64)
+        v.store(v.load(v.at(entries, value), I8), v.at(octets, index))
+    return v.load(octets, v.ints)
 
 
 @dataclass(frozen=True)
 class Isa:
     name: str
-    needs: frozenset[str]
-    dot: Dot
-    # Whether `dot` takes all 256 unsigned weights. If not, 8-bit weights are given signed.
-    unsigned: bool
-    wide: bool  # 32 registers of 16 lanes
+    needs: set[str]
+    dot: type[Dot]
+    look_up: Callable[[Simd, Sequence[int], Value], Value]  # each byte, in a table of 16
+    unsigned: bool = False  # whether `dot` takes weights up to 255
+    wide: bool = False  # 32 registers of 16 lanes
 
 
-def _vnni(lanes: int) -> Dot:
-    def dot(v: Simd, total: Value, weights: Value, x: Value, signed: bool) -> Value:
-        def piece(total: Value, weights: Value, x: Value) -> Value:
-            operands = (v.b.bitcast(word, vector(I8, 4 * lanes)) for word in (weights, x))
-            return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, *operands)
-
-        return v.in_pieces(lanes, piece, total, weights, x)
-
-    return dot
-
-
-def _avx2(v: Simd, total: Value, weights: Value, x: Value, signed: bool) -> Value:
-    def piece(weights: Value, x: Value) -> Value:
-        octets, shorts = vector(I8, 32), vector(I16, 16)
-        weights, x = v.b.bitcast(weights, octets), v.b.bitcast(x, octets)
-        if signed:  # a pair of 8-bit products would saturate, so the sign moves to the activation
-            x = v.call("llvm.x86.avx2.psign.b", octets, x, weights)
-            weights = v.call("llvm.x86.avx2.psign.b", octets, weights, weights)
-        pairs = v.call("llvm.x86.avx2.pmadd.ub.sw", shorts, weights, x)
-        return v.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), pairs, shorts(1))
-
-    return v.b.add(total, v.in_pieces(8, piece, weights, x))
-
-
-def _portable(v: Simd, total: Value, weights: Value, x: Value, signed: bool) -> Value:
-    for shift in (24, 16, 8, 0):
-        a, b = (v.b.ashr(v.b.shl(word, v.ints(shift)), v.ints(24)) for word in (weights, x))
-        total = v.b.add(total, v.b.mul(a, b))
-    return total
-
+_shuffle_512 = partial(_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
+_shuffle_256 = partial(_shuffle, "llvm.x86.avx2.pshuf.b", 8)
 
 ISAS = (
-    Isa("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), _vnni(16), unsigned=True, wide=True),
-    Isa("AVX-VNNI", frozenset({"avxvnni"}), _vnni(8), unsigned=True, wide=False),
-    Isa("AVX2", frozenset({"avx2"}), _avx2, unsigned=False, wide=False),
-    Isa("portable", frozenset(), _portable, unsigned=False, wide=False),
+    Isa("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, _Vnni512, _shuffle_512, True, wide=True),
+    Isa("AVX-VNNI", {"avxvnni"}, _Vnni256, _shuffle_256, True),
+    Isa("AVX2", {"avx2"}, _Avx2, _shuffle_256),
+    Isa(
+        "Arm dot product", {"dotprod"}, _Sdot, partial(_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
+    ),
+    Isa("portable", set(), Dot, _one_by_one),
 )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numba import prange
 
 from cake.kernels.backend import Weight
+from cake.kernels.cpu.blocks import PANEL, WORD, panel_bytes
 from cake.kernels.cpu.jit import (
     LINE,
     address_of,
@@ -19,7 +20,7 @@ from cake.kernels.cpu.jit import (
     take,
 )
 from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for, preparer
-from cake.kernels.cpu.panel import PANEL, WORD, multiplier, panel_bytes, rows_at_once
+from cake.kernels.cpu.panel import multiplier, row_counts
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
 
 SERIAL_ROWS = 8  # fewer rows than this are not worth waking the other threads for
@@ -39,15 +40,17 @@ class Panels:
         self.padded = -(-self.inputs // block) * block
         size, count = panel_bytes(self.kind, self.padded), -(-outputs // PANEL)
         self.data = allocate(count * size).reshape(count, self.padded // block, -1)
-        words = LAYOUTS[self.kind].words * WORD if self.kind in LAYOUTS else self.data.shape[2]
-        self.views = Blocks(  # each [panel, block, word or half, output]
+        words, scale_type = self.data.shape[2], "uint8"
+        if layout := LAYOUTS.get(self.kind):
+            words, scale_type = layout.words * WORD, layout.scale_type
+        self.views = Blocks(  # each [panel, block, word or scale, output]
             self.data[..., :words].view(np.int32).reshape(*self.data.shape[:2], -1, PANEL),
-            self.data[..., words:].view(np.float16).reshape(*self.data.shape[:2], -1, PANEL),
+            self.data[..., words:].view(scale_type).reshape(*self.data.shape[:2], -1, PANEL),
         )
         # An odd number of lines between rows keeps them out of each other's cache sets.
         self.stride = (-(-form_bytes(form, self.padded) // LINE) | 1) * LINE
         routines = preparer(form).address, multiplier(self.kind, form).address
-        shape = size, self.stride, rows_at_once(form), column, outputs
+        shape = size, self.stride, row_counts(self.kind, form)[-1], column, outputs
         self.description = np.array([*routines, self.data.ctypes.data, *shape], np.int64)
 
     def fill(self, row: int, data: Array) -> None:
@@ -67,9 +70,9 @@ class Panels:
 
     def rows(self, ids: Sequence[int]) -> Array:
         panel, lane = np.divmod(ids, PANEL)
-        words, halves = (view[panel, :, :, lane] for view in self.views)  # [id, block, word]
+        words, scales = (view[panel, :, :, lane] for view in self.views)  # [id, block, word]
         if self.kind in LAYOUTS:
-            blocks = Blocks(*(part.reshape(-1, part.shape[2]).T for part in (words, halves)))
+            blocks = Blocks(*(part.reshape(-1, part.shape[2]).T for part in (words, scales)))
             values: Array = LAYOUTS[self.kind].unpack(np, blocks)
         else:
             values = dense_values(self.kind, np.ascontiguousarray(words))

@@ -27,8 +27,7 @@ class Arena:
         self._free: Array = np.empty(0, np.uint8)
 
     def allocate(self, size: int) -> Array:
-        assert size % LINE == 0
         if size > len(self._free):
             self._free = reserve(max(size, _SLAB), huge_pages=True)
-        taken, self._free = self._free[:size], self._free[size:]
+        taken, self._free = self._free[:size], self._free[-(-size // LINE) * LINE :]
         return taken

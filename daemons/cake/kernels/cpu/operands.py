@@ -4,7 +4,8 @@ A form is F32, BF16, F16, or the name of a quantised kind. For those, a block of
 its int8 values, one float32 scale, and then what the weights' offsets need:
 
 - with a zero point, -zero * the sum of each group, as int32, for the dot product to start from;
-- with minimums, each group's sum as two int8 digits in base 64: all high ones, then all low ones.
+- with sub-minimums, each group's sum as two int8 digits in base 64: all high ones, then all low;
+- with a minimum alone, the block's sum, negated and scaled, as float32.
 """
 
 from functools import cache
@@ -20,7 +21,8 @@ RUN = 32  # inputs in a block of dense weights, and in one turn of every inner l
 
 
 def form_for(kind: str, exact: bool) -> str:
-    native = kind in LAYOUTS or (kind == "BF16" and "avx512bf16" in cpu_features())
+    integers = kind in LAYOUTS and not LAYOUTS[kind].fp8
+    native = integers or (kind == "BF16" and "avx512bf16" in cpu_features())
     return kind if native and not exact else "F32"
 
 
@@ -32,7 +34,9 @@ def form_bytes(form: str, inputs: int) -> int:
     if form in DENSE_BITS:
         return inputs * DENSE_BITS[form] // 8
     layout = LAYOUTS[form]
-    sums = layout.groups * (2 if layout.minimums else 4)
+    sums = 4 * layout.groups
+    if layout.minimums:
+        sums = 2 * layout.groups if layout.sub_bits else 4
     return inputs // layout.block * (layout.block + 4 + sums)
 
 
@@ -52,7 +56,8 @@ def _quantize(b: Any, form: str, source: Value, target: Value, inputs: Value) ->
         x = v.at(source, block, 4 * layout.block)
         out = v.at(target, block, form_bytes(form, layout.block))
         peak = _peak(v, x, layout)
-        v.store(b.fmul(peak, F32(1 / 127)), v.at(out, layout.block))
+        scale, whole = b.fmul(peak, F32(1 / 127)), v.variable(I32(0))
+        v.store(scale, v.at(out, layout.block))
         gain = v.splat(b.fdiv(F32(127), peak))
         sums = v.at(out, layout.block + 4)
         with v.loop(layout.groups) as group:
@@ -62,7 +67,10 @@ def _quantize(b: Any, form: str, source: Value, target: Value, inputs: Value) ->
             values = b.sub(shifted, v.ints(0x4B400000))
             v.store(b.trunc(values, vector(I8, v.lanes)), v.at(out, group, layout.group))
             total = v.reduce("add", values)
-            if layout.minimums:
+            if layout.minimums and not layout.sub_bits:
+                b.store(b.sub(b.load(whole), total), whole)
+                v.store(b.fmul(b.sitofp(b.load(whole), F32), scale), sums)
+            elif layout.minimums:
                 v.store(b.trunc(b.ashr(total, I32(6)), I8), v.at(sums, group))
                 v.store(b.trunc(b.and_(total, I32(63)), I8), v.at(v.at(sums, layout.groups), group))
             else:

@@ -3,7 +3,7 @@
 A vector may be wider than the CPU's registers: LLVM splits it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,8 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 vector = ir.VectorType
 
+_HALVES = {"f16c", "neon"}  # features that convert half-precision numbers
+
 
 class Simd:
     def __init__(self, builder: Any, lanes: int) -> None:
@@ -30,9 +32,18 @@ class Simd:
         return self.b.call(cgutils.get_or_insert_function(self.b.module, kind, name), args)
 
     @contextmanager
-    def loop(self, count: Value | int) -> Iterator[Value]:
-        with cgutils.for_range(self.b, _long(count)) as loop:
+    def loop(self, count: Value | int, rolled: bool = False) -> Iterator[Value]:
+        """A `rolled` loop hides its count from LLVM, which then does not copy its body."""
+        count = _long(count)
+        if rolled:
+            count = self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [count], False)
+        with cgutils.for_range(self.b, count) as loop:
             yield loop.index
+
+    def require(self, features: Iterable[str]) -> None:
+        """Compile this function with `features`, even those that LLVM did not find by itself."""
+        listed = ",".join(f"+{name}" for name in sorted(features))
+        set.add(self.b.function.attributes, f'"target-features"="{listed}"')
 
     def variable(self, initial: Value) -> Value:
         slot = cgutils.alloca_once(self.b, initial.type)
@@ -81,6 +92,11 @@ class Simd:
         value = self.b.sub(self.bits(words, 8 * index, 0xFF), self.ints(zero))
         return self.b.sitofp(value, self.floats)
 
+    def fp8(self, words: Value, index: int) -> Value:
+        """One byte of each word, a float8_e4m3fn, times 2 ** -120."""
+        moved = self.b.ashr(self.b.shl(words, self.ints(24 - 8 * index)), self.ints(4))
+        return self.b.bitcast(self.b.and_(moved, self.ints(-0x78100000)), self.floats)
+
     def in_pieces(self, lanes: int, operation: Callable[..., Value], *args: Value) -> Value:
         """Apply an instruction that exists only for `lanes` lanes."""
         pieces = [
@@ -99,7 +115,7 @@ class Simd:
 
     def from_half(self, shorts: Value) -> Value:
         b = self.b
-        if "f16c" in cpu_features():
+        if _HALVES & cpu_features():
             return b.fpext(b.bitcast(shorts, vector(ir.HalfType(), self.lanes)), self.floats)
         # LLVM would call a runtime library that numba does not link.
         words = b.zext(shorts, self.ints)
@@ -111,7 +127,7 @@ class Simd:
 
     def to_half(self, values: Value) -> Value:
         b = self.b
-        if "f16c" in cpu_features():
+        if _HALVES & cpu_features():
             return b.bitcast(b.fptrunc(values, vector(ir.HalfType(), self.lanes)), self.shorts)
         moved = b.bitcast(b.fmul(values, self.floats(2.0**-112)), self.ints)
         size = self.bits(b.add(moved, self.ints(0x1000)), 13, 0x3FFFF)
