@@ -1,6 +1,6 @@
 """The tuned CPU back end. It checks shapes here, because the drivers work on raw addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -71,6 +71,9 @@ class Cpu:
 
     def batch(self, heads: Heads, spans: Sequence[Rows], turns: Array) -> attention.Batch:
         return attention.describe(heads, spans, turns, self._kv_kind, self._threads)
+
+    def run(self, blocks: Callable[[int], None], rows: int) -> None:
+        blocks(rows)
 
     def embed(self, table: list[Panels], ids: Sequence[int], out: Array) -> None:
         out[:] = table[0].rows(ids)

@@ -118,14 +118,13 @@ class Isa:
 
 _shuffle_512 = partial(_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
 _shuffle_256 = partial(_shuffle, "llvm.x86.avx2.pshuf.b", 8)
+_shuffle_neon = partial(_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
 
 ISAS = (
     Isa("AVX-512 VNNI", {"avx512vnni", "avx512bw"}, _Vnni512, _shuffle_512, True, wide=True),
     Isa("AVX-VNNI", {"avxvnni"}, _Vnni256, _shuffle_256, True),
     Isa("AVX2", {"avx2"}, _Avx2, _shuffle_256),
-    Isa(
-        "Arm dot product", {"dotprod"}, _Sdot, partial(_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
-    ),
+    Isa("Arm dot product", {"dotprod"}, _Sdot, _shuffle_neon),
     Isa("portable", set(), Dot, _one_by_one),
 )
 
