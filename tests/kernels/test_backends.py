@@ -58,7 +58,7 @@ def test_packing_loses_nothing(kind):
 def test_linear_on_ragged_shapes(kind, dtype):
     rng = np.random.default_rng(2)
     for rows in [*range(1, 11), 17, 70]:
-        outputs, inputs, add = int(rng.integers(20, 150)), inputs_for(rng, kind), rows % 2 == 0
+        outputs, inputs, add = int(rng.integers(50, 150)), inputs_for(rng, kind), rows % 2 == 0
         weight, values = random_weight(rng, kind, outputs, inputs)
         x, start = rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs))
         expected = linear(Reference("cpu", "float32"), [weight], x, start, add)

@@ -28,8 +28,9 @@ class Cpu:
             self._scratch = reserve(size)
         return self._scratch
 
-    def buffer(self, rows: int, width: int) -> Array:
-        return reserve(4 * rows * width).view(np.float32).reshape(rows, width)
+    def buffer(self, rows: int, width: int, operand: bool = False) -> Array:
+        size = 4 * rows * width
+        return reserve(max(size, 1))[:size].view(np.float32).reshape(rows, width)
 
     def write(self, values: Array, out: Array) -> None:
         out[:] = values
@@ -72,8 +73,11 @@ class Cpu:
     def batch(self, heads: Heads, spans: Sequence[Rows], turns: Array) -> attention.Batch:
         return attention.describe(heads, spans, turns, self._kv_kind, self._threads)
 
-    def run(self, blocks: Callable[[int], None], rows: int) -> None:
+    def run(self, blocks: Callable[[int], None], rows: int, hidden: Array) -> None:
         blocks(rows)
+
+    def gather(self, x: Array, rows: Sequence[int], out: Array) -> None:
+        out[:] = x[list(rows)]
 
     def embed(self, table: list[Panels], ids: Sequence[int], out: Array) -> None:
         out[:] = table[0].rows(ids)
