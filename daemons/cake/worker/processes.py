@@ -53,9 +53,10 @@ class StageProcess:
 
 class Processes:
     def __init__(
-        self, nursery: trio.Nursery, journal: Journal, cpus: Cpus | int, cuda: bool
+        self, nursery: trio.Nursery, journal: Journal, cpus: Cpus | int, cuda: bool = False
     ) -> None:
-        self._nursery, self._journal, self._cuda = nursery, journal, cuda
+        self._nursery, self._journal = nursery, journal
+        self.cuda = cuda  # whether a new process prepares for a card
         cpus = detect_cpus() if isinstance(cpus, int) else cpus
         self._shares = Shares(cpus)
         self._environment = {
@@ -111,7 +112,7 @@ class Processes:
         door.setblocking(False)
         ends = theirs, their_door, their_share
         descriptors = [end.fileno() for end in ends]
-        arguments = ["cuda" if self._cuda else "cpu", *map(str, descriptors[:2])]
+        arguments = ["cuda" if self.cuda else "cpu", *map(str, descriptors[:2])]
         environment = self._environment | {"CAKE_SHARE_SOCKET": str(descriptors[2])}
         with (
             Link.plain(ours) as link,
