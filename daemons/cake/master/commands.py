@@ -8,9 +8,7 @@ from typing import Any
 import trio
 from pydantic import ValidationError
 
-from cake.api.answers import prepare
-from cake.api.errors import ApiError
-from cake.api.shapes import ChatBody
+from cake.api.calls import call
 from cake.checkpoint import catalog, library
 from cake.checkpoint.spec import CheckpointError
 from cake.cluster.placement import PlanError
@@ -38,10 +36,9 @@ class Commands:
         return Wanted.model_validate(self._defaults | given)
 
     async def chat(self, arguments: Arguments, send: Send) -> None:
-        question = await prepare(self._cluster, ChatBody.parse(arguments["body"]))
-        with question.ask() as answer:
-            async for text in answer:
-                await send(text)
+        result = await call(self._cluster, "/v1/chat/completions", arguments["body"], emit=send)
+        if result.status != 200:
+            raise CommandError(result.body["error"]["message"])
 
     async def load(self, arguments: Arguments, send: Send) -> None:
         """A model that is refused is not kept as wanted. If the caller leaves, loading goes on."""
@@ -111,7 +108,7 @@ async def _explained(
 ) -> None:
     try:
         await handler(arguments, send)
-    except (ApiError, CheckpointError, PlanError, ValidationError, OSError) as error:
+    except (CheckpointError, PlanError, ValidationError, OSError) as error:
         raise CommandError(str(error)) from None
 
 

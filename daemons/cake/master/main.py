@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from typing import Any
 
 import trio
@@ -10,7 +11,7 @@ from cake.cluster.placement import PlanError
 from cake.master.cluster import Cluster
 from cake.master.commands import Commands
 from cake.master.discovery import Search
-from cake.master.http import api_key, serve_api
+from cake.master.http import api_key, serve_api, tls_context
 from cake.master.local import LocalWorker
 from cake.master.nodes import Nodes
 from cake.master.planner import read_topology
@@ -50,7 +51,8 @@ async def serve(settings: MasterSettings, service: Service) -> None:
         raise UsageError(f"using other workers needs the cluster key; {HOW_TO_MAKE_A_KEY}")
     key = shared_key or new_key()
     listener = listen(settings.api, "--api")
-    api = bound(listener)
+    api, tls = bound(listener), tls_context(settings.tls_cert, settings.tls_key)
+    url = f"{'https' if tls else 'http'}://{api}"
     folder, control_path = home(settings, api, MasterSettings().api.port)
     local = None if settings.no_local_worker else LocalWorker(settings, alone=not shared_key)
     with control_socket(control_path) as control:
@@ -74,13 +76,15 @@ async def serve(settings: MasterSettings, service: Service) -> None:
                 # A topology is written for one model.
                 defaults = options | ({"topology_text": None} if settings.model else {})
                 commands = common_commands(
-                    lambda: cluster.status() | {"api": f"http://{api}"}, service.journal
+                    lambda: cluster.status() | {"api": url, "state_dir": str(folder)},
+                    service.journal,
                 )
                 nursery.start_soon(
                     serve_control, control, commands | Commands(cluster, defaults).table()
                 )
-                nursery.start_soon(serve_api, listener, cluster, api_key(api, folder))
-                log.info("listening", api=f"http://{api}", socket=str(control_path))
+                http = partial(serve_api, origins=settings.allow_origins, tls=tls)
+                nursery.start_soon(http, listener, cluster, api_key(api, folder))
+                log.info("listening", api=url, socket=str(control_path))
                 await service.stopping.wait()
                 await cluster.drain()
 

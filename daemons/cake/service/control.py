@@ -12,16 +12,13 @@ import trio
 
 from cake.net.address import ListenError, accepting
 from cake.net.link import Link, LinkError
+from cake.service.errors import CommandError as CommandError
 from cake.service.logs import Journal, log
 from cake.service.tasks import race
 from cake.wire.messages import Command, Failure, Ready, Reply
 
 Send = Callable[[Any], Awaitable[None]]
 Handler = Callable[[dict[str, Any], Send], Awaitable[None]]
-
-
-class CommandError(Exception):
-    """A command failed. The message is for whoever gave it."""
 
 
 def connect(path: Path) -> socket.socket:

@@ -70,6 +70,7 @@ def start_logging(role: str) -> Journal:
     journal = Journal(sys.stderr)
     structlog.configure(
         processors=[
+            structlog.contextvars.merge_contextvars,
             lambda _, __, event: {**event, "role": role},
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),

@@ -115,6 +115,11 @@ class MasterSettings(ModelOptions, Settings):
     role = "master"
     listen: HostPort = option(Address("0.0.0.0", 10129), "HOST:PORT", "the local worker's address")
     api: HostPort = option(Address("127.0.0.1", 8080), "HOST:PORT", "where to serve HTTP")
+    allow_origins: Annotated[tuple[str, ...], BeforeValidator(_items)] = option(
+        (), "URL,...", "web pages that may call the API, such as https://chat.example"
+    )
+    tls_cert: UserPath | None = option(None, "FILE", "serve HTTPS with this PEM certificate chain")
+    tls_key: UserPath | None = option(None, "FILE", "its private key, if that is in another file")
     model: str | None = option(None, "MODEL", "a hub id, REPO:FILE.gguf, a folder or a GGUF file")
     alias: str | None = option(None, "NAME", "the model's id in the API")
     workers: Annotated[tuple[HostPort, ...], BeforeValidator(_items)] = option(
