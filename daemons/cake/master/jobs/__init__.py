@@ -1,0 +1,1 @@
+"""Batch jobs: files of requests that run in the background and outlast the master."""
