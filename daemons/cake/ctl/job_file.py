@@ -29,7 +29,7 @@ def parse_array(text: str) -> list[range]:
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[Numbered]:
-    """The lines that are not blank, numbered as an editor does. Bytes that are not UTF-8 stay so."""
+    """The lines that are not blank, numbered as an editor does. Bad UTF-8 is passed on as it is."""
     utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # from PowerShell's >
     text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8", "surrogateescape")
     number = 0

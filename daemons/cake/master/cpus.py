@@ -72,13 +72,13 @@ class Claims:
     def explain(self, nodes: Iterable[Node]) -> str:
         def holders(node: Node) -> str:
             uses = {
-                f"{c.tenant} holds {len(c.cpus)}" if c.cpus else f"{c.tenant} needs one"
+                f"{c.tenant} holds {len(c.cpus)}" if c.cpus else f"{c.tenant} keeps at least 1"
                 for c in self._held[node.key]
             }
-            return f"on {node.name} ({node.status()['resources']}), {', '.join(sorted(uses))}"
+            return f"on {node.name} ({node.status()['resources']}) {' and '.join(sorted(uses))}"
 
         wish = f"'{self._wanted.cpus}'" if self._wanted.cpus else "a CPU to share"
-        return f"it waits for {wish}: {'; '.join(map(holders, nodes))}"
+        return f"it needs {wish}, but {'; '.join(map(holders, nodes))}"
 
 
 def _cpus(claims: Iterable[Claim]) -> set[int]:

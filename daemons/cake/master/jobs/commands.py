@@ -82,7 +82,7 @@ class JobCommands:
         job = Job(id=upload.id, name=arguments["name"], wanted=wanted, total=upload.total)
         with trio.CancelScope(shield=True):
             await self._jobs.add(job)
-            del self._jobs.uploads[upload.id]
+            self._jobs.uploads.pop(upload.id, None)
         log.info("job submitted", job=job.id, model=wanted.id, lines=job.total)
         await trio.lowlevel.checkpoint()  # in which it may start
         await send({"result": self._jobs.describe(job)})

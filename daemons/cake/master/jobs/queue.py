@@ -115,12 +115,12 @@ class Jobs:
         self.changes.announce()
 
     async def _unload_unneeded(self, ending: Job) -> None:
-        """A model stays loaded for the next job, if that wants it as it is."""
+        """A model stays loaded if a job that is due wants it as it is."""
         model = self.cluster.find(ending.wanted.id)
         if not model or model.id not in self.cluster.borrowed:
             return
-        heirs = (job for job in self._due(ending) if job.wanted.id == model.id)
-        if model.is_stuck or all(conflict(job.wanted, model.wanted) for job in heirs):
+        users = (job for job in self._due(ending) if job.wanted.id == model.id and not job.outcome)
+        if all(conflict(job.wanted, model.wanted) for job in users):
             await self.cluster.stop(model)
             self.cluster.borrowed.discard(model.id)
 
@@ -137,13 +137,9 @@ class Jobs:
         if run := self._runs.get(job.id):
             run.scope.cancel()
             await run.ended.wait()
-        elif job.wanted.id not in self.cluster.jobs or self._runs_are_ending(job):
+        else:  # the job before it may have left its model for it
             await self._unload_unneeded(job)
         self.changes.announce()
-
-    def _runs_are_ending(self, job: Job) -> bool:
-        """Whether the job before this one has finished, and may have left its model for it."""
-        return bool(self.all[self.cluster.jobs[job.wanted.id]].outcome)
 
     async def delete(self, job: Job) -> None:
         if run := self._runs.get(job.id):

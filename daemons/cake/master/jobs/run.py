@@ -107,7 +107,9 @@ class Run:
         async with self._looking:
             hopeful_at = trio.current_time()
             while problem := (model := self._model()).problem():
-                self.waiting_for = problem
+                self.waiting_for = f"its model, which is {model.state}" + (
+                    f": {model.error}" if model.error else ""
+                )
                 if not self._is_hopeless(model):
                     hopeful_at = trio.current_time()
                 elif model.state == "failed" or trio.current_time() > hopeful_at + _PATIENCE:

@@ -7,7 +7,7 @@ and moves a bounded amount, so neither memory nor the event loop feels the size 
 
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -136,7 +136,7 @@ class Store:
         await self._run("UPDATE jobs SET detail = ? WHERE id = ?", detail, job.id)
         await self._do(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
 
-    async def pending(self, job: Job) -> AsyncIterator[Line]:
+    async def pending(self, job: Job) -> AsyncGenerator[Line, None]:
         query = """
             SELECT line, custom_id, url, body FROM requests WHERE job = ?1 AND line > ?2
             AND NOT EXISTS (SELECT 1 FROM results WHERE job = ?1 AND line = requests.line)
@@ -154,11 +154,13 @@ class Store:
             if self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?)", values).rowcount:
                 query = "UPDATE jobs SET done = done + 1, failed = failed + ? WHERE id = ?"
                 self._db.execute(query, (failed, job.id))
-            return self._db.execute("SELECT done, failed FROM jobs WHERE id = ?", [job.id]).fetchone()
+            return self._db.execute(
+                "SELECT done, failed FROM jobs WHERE id = ?", [job.id]
+            ).fetchone()
 
         job.done, job.failed = max((job.done, job.failed), await self._do(write))
 
-    async def results(self, job: Job) -> AsyncIterator[bytes]:
+    async def results(self, job: Job) -> AsyncGenerator[bytes, None]:
         """Whole lines, in the order of their requests."""
         query = "SELECT line, output FROM results WHERE job = ?1 AND line > ?2 ORDER BY line"
         after = 0
@@ -185,13 +187,15 @@ class Store:
         await self._run("UPDATE jobs SET detail = NULL WHERE id = ?", job.id)
 
     async def purge(self, uploads: Iterable[int]) -> None:
-        """Remove forgotten jobs, and uploads but these, a page at a time so that others can work."""
+        """Remove forgotten jobs and all uploads but these, a page at a time."""
         query = "SELECT id FROM jobs WHERE detail IS NULL"
         found = {id for (id,) in await self._do(lambda: self._db.execute(query).fetchall())}
-        for id in found.difference(uploads):
+        for id in found.difference(uploads, self.jobs):
             for table in ("requests", "results"):
                 some = f"SELECT rowid FROM {table} WHERE job = ? LIMIT {_PAGE_ROWS}"
-                while (await self._run(f"DELETE FROM {table} WHERE rowid IN ({some})", id)).rowcount:
+                while (
+                    await self._run(f"DELETE FROM {table} WHERE rowid IN ({some})", id)
+                ).rowcount:
                     await self._do(lambda: self._db.executescript("PRAGMA incremental_vacuum"))
             await self._run("DELETE FROM jobs WHERE id = ?", id)
             await self._do(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
