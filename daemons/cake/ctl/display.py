@@ -1,20 +1,28 @@
-"""Status as tables. Names and answers come from elsewhere, so they are shown only as text."""
+"""Tables and lines for a terminal or a pipe.
+
+Names and answers come from elsewhere, so they are shown only as text. On a terminal a table gives
+up its optional columns before it folds a cell. In a pipe nothing is dropped, folded or coloured.
+"""
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cake.cluster.costs import ANSWER_TOKENS, PROMPT_TOKENS
-from cake.cluster.placement import size
-
-Status = dict[str, Any]
-
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LAYOUT = re.compile(r"[\t\n\u2028-\u202e\u2066-\u2069]")  # new lines, and changes of direction
+_GOOD, _BAD, _QUIET = (
+    ("up", "ready", "completed"),
+    ("down", "failed", "gpu lost"),
+    ("drained", "downloaded"),
+)
+_GAP = 2
 
 
 def printable(text: object) -> str:
@@ -22,93 +30,52 @@ def printable(text: object) -> str:
     return _CONTROLS.sub("", str(text))
 
 
+def one_line(text: object) -> str:
+    """Printable, and unable to pass for a line of ours."""
+    return _LAYOUT.sub(" ", printable(text))
+
+
+def styled(text: object, style: str = "") -> Text:
+    return Text(one_line("" if text is None else text), style)
+
+
+def state(name: str, text: str | None = None) -> Text:
+    colours = {"green": _GOOD, "red": _BAD, "dim": _QUIET}
+    return styled(
+        text or name, next((c for c, names in colours.items() if name in names), "yellow")
+    )
+
+
 def table(console: Console, headings: str, rows: Iterable[Iterable[object]]) -> None:
-    grid = Table(box=None, pad_edge=False)
-    for heading in headings.split():
-        grid.add_column(heading, overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(printable("" if cell is None else cell)) for cell in row))
+    """A heading that ends in "?" is optional: it goes if it is empty, or if room is short."""
+    cells = [[c if isinstance(c, Text) else styled(c) for c in row] for row in rows]
+    columns = [
+        (heading, column)
+        for heading, *column in zip(headings.split(), *cells, strict=True)
+        if any(column) or not heading.endswith("?")
+    ]
+    for optional in [entry for entry in reversed(columns) if entry[0].endswith("?")]:
+        if sum(_width(*entry) + _GAP for entry in columns) - _GAP > console.width:
+            columns.remove(optional)
+    grid = Table(box=None, pad_edge=False, padding=(0, _GAP // 2), header_style="dim")
+    for heading, _ in columns:
+        grid.add_column(heading.removesuffix("?"), overflow="fold")
+    for row in zip(*(column for _, column in columns), strict=True):
+        grid.add_row(*row)
     console.print(grid)
 
 
-def progress(report: Status) -> str:
-    if report["phase"] == "ready" or not report["total"]:
-        return str(report["phase"])
-    percent = 100 * report["done"] // report["total"]
-    return f"{report['phase']} {percent}% of {size(report['total'])}"
+def _width(heading: str, column: list[Text]) -> int:
+    return max(cell_len(heading.removesuffix("?")), *(cell.cell_len for cell in column), 0)
 
 
 def report(data: Any, as_json: bool, show: Callable[[Console, Any], None]) -> None:
     if as_json:
-        print(json.dumps(data, indent=2))
-    else:
+        print(json.dumps(data, indent=2), flush=True)
+    elif sys.stdout.isatty():
         show(Console(), data)
-
-
-def show_models(console: Console, models: list[Status]) -> None:
-    table(
-        console,
-        "MODEL STATE SIZE",
-        ([m["id"], m["state"], m["size"] and size(m["size"])] for m in models),
-    )
-
-
-def show_plan(console: Console, plan: Status) -> None:
-    rows = (
-        [s["node"], s["device"], _layers(s), *map(size, s["memory"].values())]
-        for s in plan["stages"]
-    )
-    table(console, "NODE DEVICE LAYERS WEIGHTS KV SCRATCH OFFERED", rows)
-    print("\ncontext {context} tokens, KV pool {kv_tokens} tokens".format(**plan))
-    speeds = "predicted: prompt {prompt:.0f} tokens/s, decoding {decode:.1f} tokens/s".format(
-        **plan["predicted"]
-    )
-    print(f"{speeds}, for {PROMPT_TOKENS} tokens in and {ANSWER_TOKENS} out")
-
-
-def _layers(stage: Status) -> str:
-    return f"{stage['first_layer']}-{stage['last_layer']}"
-
-
-def show_nodes(console: Console, nodes: list[Status]) -> None:
-    def row(node: Status) -> list[object]:
-        devices = [
-            f"{d['id']} ({d['tflops']:.2f} TFLOPS, {size(d['memory'])})" for d in node["devices"]
-        ]
-        link = (
-            node.get("bandwidth")
-            and f"{node['round_trip'] * 1e3:.1f} ms, {size(node['bandwidth'])}/s"
-        )
-        received = size(node["weight_bytes_received"])
-        return [node["name"], node["state"], node["resources"], "\n".join(devices), link, received]
-
-    table(console, "NODE STATE RESOURCES DEVICES LINK RECEIVED", map(row, nodes))
-    for node in nodes:
-        if node["error"]:
-            console.print(Text(printable(f"{node['name']}: {node['error']}"), "red"))
-
-
-def _show_stages(console: Console, owner: str, stages: list[Status]) -> None:
-    rows = ([s[owner], s["device"], _layers(s), progress(s)] for s in stages)
-    if stages:
-        table(console, f"{owner.upper()} DEVICE LAYERS STATE", rows)
-
-
-def show_status(console: Console, status: Status) -> None:
-    where = (
-        f"API at {status['api']}"
-        if status["role"] == "master"
-        else f"master: {status['master'] or 'none'}"
-    )
-    console.print(Text(printable(f"{status['role']}, {status['problem'] or 'healthy'}, {where}\n")))
-    show_nodes(console, status["nodes"])
-    for model in status["models"]:
-        doing = progress(model["progress"]) if model["progress"] else model["state"]
-        line = f"\n{model['id']}: {doing}"
-        if model["context"]:
-            line += ", context {context}, {running} running, {waiting} waiting".format(**model)
-        console.print(Text(printable(line), "bold"))
-        _show_stages(console, "node", model["stages"])
-    if status["role"] == "worker":
-        console.print()
-        _show_stages(console, "model", status["stages"])
+    else:
+        console = Console(width=1 << 20, color_system=None)
+        with console.capture() as output:
+            show(console, data)
+        print("\n".join(line.rstrip() for line in output.get().splitlines()), flush=True)

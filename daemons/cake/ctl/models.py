@@ -1,108 +1,116 @@
 """The commands that act on models. Those that can, start a private master if none runs."""
 
-import json
-import time
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
-from cake.ctl import display
-from cake.ctl.bars import Bars
-from cake.ctl.client import Client, find_daemon
-from cake.ctl.private import private_cluster
+from cake.ctl import display, views
+from cake.ctl.bars import follow
+from cake.ctl.client import Client
+from cake.ctl.completion import loaded_models
+from cake.ctl.options import MODEL_HELP, Cpus, Pin, naming
+from cake.ctl.private import a_master
 from cake.ctl.watching import AsJson
-from cake.service.control import CommandError
-from cake.service.settings import Draft, Dtype, Quantize, Strategy, UsageError, read_text
+from cake.service.errors import CommandError
+from cake.service.settings import ModelOptions, UsageError, read_text
 
-Model = Annotated[str, typer.Argument(help="A hub id, REPO:FILE.gguf, a folder or a GGUF file.")]
+Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Topology = Annotated[
-    Path | None, typer.Option(help="A YAML file that says who holds which layers.")
-]
-Context = Annotated[
-    int | None, typer.Option("--context", min=2, help="The longest request, in tokens.")
-]
-KvTokens = Annotated[
-    int | None, typer.Option(min=2, max=1 << 26, help="The KV pool that requests share.")
+    Path | None, typer.Option(metavar="FILE", help="A YAML file that says who holds which layers.")
 ]
 
 
-def _master(socket: Path | None, model: str | None = None) -> AbstractContextManager[Client]:
-    found = socket or find_daemon(("master",))
-    return nullcontext(Client(found)) if found else private_cluster(model)
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def _naming(model: str) -> dict[str, Any]:
-    """A path is relative to our folder, not to the master's."""
-    path = Path(model).expanduser()
-    return {"id": model, "source": str(path.absolute()) if path.exists() else model}
+def _with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn the command's `**options` into one option for each that the master declares."""
+    *parameters, _ = inspect.signature(command).parameters.values()
+    for name, field in ModelOptions.model_fields.items():
+        text = field.description or ""
+        option = typer.Option(
+            None, _flag(name), metavar=field.title, help=f"{text[:1].upper()}{text[1:]}."
+        )
+        kind = bool if field.annotation is bool else str
+        parameters.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None
+            )
+        )
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return command
 
 
-def _options(context: typer.Context) -> dict[str, Any]:
-    """What `load` and `plan` share."""
-    given = context.params
+def _arguments(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Checked here, so that a mistake is a usage error. What is left out, the master decides."""
+    given = {n: parameters[n] for n in ModelOptions.model_fields if parameters[n] is not None}
+    topology = parameters["topology"]
+    if given.get("draft", "off") not in ("off", "ngram"):
+        given["draft"] = naming(given["draft"])["source"]
     try:
-        text = read_text(Path(given["topology"])) if given["topology"] else None
+        checked = ModelOptions.model_validate(given).model_dump(mode="json", exclude_unset=True)
+        text = read_text(Path(topology)) if topology else None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise typer.BadParameter(reason, param_hint=_flag(str(problem["loc"][0]))) from None
     except UsageError as error:
         raise typer.BadParameter(str(error), param_hint="--topology") from None
-    options = {
-        name: given[name] for name in ("strategy", "kv_tokens", "dtype", "quantize", "draft")
-    }
-    return _naming(given["model"]) | options | {"context": given["length"], "topology_text": text}
+    cpus = {name: parameters[name] for name in ("cpus", "pin")}
+    return naming(parameters["model"]) | checked | cpus | {"topology_text": text}
 
 
-def _follow(client: Client, command: str, **arguments: Any) -> Any:
-    """Show the command's progress, and return its result."""
-    last: dict[str, Any] = {}
-    with Bars() as bars:
-
-        def take(reply: dict[str, Any]) -> None:
-            last.update(reply)
-            if "model" in reply:
-                bars.show(reply["model"])
-
-        client.stream(command, take, **arguments)
-    return last.get("result")
-
-
+@_with_model_options
 def load(
-    context: typer.Context,
+    ctx: typer.Context,
     model: Model,
-    alias: Annotated[str | None, typer.Option(help="Its id in the API.")] = None,
+    alias: Annotated[str | None, typer.Option(metavar="NAME", help="Its id in the API.")] = None,
     topology: Topology = None,
-    strategy: Strategy | None = None,
-    length: Context = None,
-    kv_tokens: KvTokens = None,
-    dtype: Dtype | None = None,
-    quantize: Quantize | None = None,
-    draft: Draft | None = None,
+    cpus: Cpus = None,
+    pin: Pin = False,
+    **options: Any,
 ) -> None:
-    """Serve a model, now and after a restart. Returns when it answers."""
-    _follow(Client(context.obj), "load", **_options(context) | {"id": alias or model})
-    print(display.printable(f"{alias or model} is ready"))
+    """Serve a model, now and after a restart.
+
+    It returns when the model answers.
+
+    Examples:
+    cakectl load HuggingFaceTB/SmolLM2-1.7B-Instruct --alias smol
+    cakectl load ./model.gguf --context 8192 --cpus '8 compact' --pin
+    """
+    arguments = _arguments(ctx.params) | {"id": alias or model}
+    follow(Client(ctx.obj), "load", **arguments)
+    print(display.one_line(f"{alias or model} is ready"))
 
 
+@_with_model_options
 def plan(
-    context: typer.Context,
+    ctx: typer.Context,
     model: Model,
     topology: Topology = None,
-    strategy: Strategy | None = None,
-    length: Context = None,
-    kv_tokens: KvTokens = None,
-    dtype: Dtype | None = None,
-    quantize: Quantize | None = None,
-    draft: Draft | None = None,
+    cpus: Cpus = None,
+    pin: Pin = False,
     output: Annotated[
-        Path | None, typer.Option(help="Also write the plan as a topology file.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the plan as a topology file.")
     ] = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
-    """Show where a model would go and how fast it would run, without loading it."""
-    options = _options(context)
-    with _master(context.obj) as client:
-        result = _follow(client, "plan", **options)
-    display.report(result, as_json, display.show_plan)
+    """Show where a model would go, and how fast it would run.
+
+    Examples:
+    cakectl plan HuggingFaceTB/SmolLM3-3B --quantize q4_0
+    cakectl plan ./model.gguf --output plan.yaml
+    """
+    arguments = _arguments(ctx.params)
+    with a_master(ctx.obj) as client:
+        result = follow(client, "plan", **arguments)
+    display.report(result, as_json, views.show_plan)
     if output:
         try:
             output.write_text(result["topology"], "utf-8")
@@ -110,66 +118,46 @@ def plan(
             raise CommandError(f"cannot write {output}: {error.strerror}") from None
 
 
-def unload(context: typer.Context, model: str) -> None:
-    """Stop serving a model, and give its memory back."""
-    _follow(Client(context.obj), "unload", id=model)
+def unload(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="Its id.", autocompletion=loaded_models)],
+) -> None:
+    """Stop serving a model, and give its memory back.
+
+    Examples:
+    cakectl unload smol
+    """
+    follow(Client(context.obj), "unload", id=model)
 
 
 def pull(context: typer.Context, model: Model) -> None:
-    """Download and check a model."""
-    with _master(context.obj) as client:
-        _follow(client, "pull", **_naming(model))
+    """Download and check a model.
+
+    Examples:
+    cakectl pull HuggingFaceTB/SmolLM2-1.7B-Instruct
+    """
+    with a_master(context.obj) as client:
+        follow(client, "pull", **naming(model))
 
 
 def models(context: typer.Context, as_json: AsJson = False) -> None:
-    """List the models that are loaded or downloaded."""
-    with _master(context.obj) as client:
-        display.report(_follow(client, "models"), as_json, display.show_models)
+    """List the models that are loaded or downloaded.
+
+    Examples:
+    cakectl models --json | jq '.[].id'
+    """
+    with a_master(context.obj) as client:
+        display.report(follow(client, "models"), as_json, views.show_models)
 
 
-def rm(context: typer.Context, model: str) -> None:
-    """Delete a downloaded model."""
-    with _master(context.obj) as client:
-        _follow(client, "rm", id=model)
+def rm(context: typer.Context, model: Annotated[str, typer.Argument(help="Its hub id.")]) -> None:
+    """Delete a downloaded model.
+
+    Examples:
+    cakectl rm HuggingFaceTB/SmolLM2-1.7B-Instruct
+    """
+    with a_master(context.obj) as client:
+        follow(client, "rm", id=model)
 
 
-def run(
-    context: typer.Context,
-    model: Model,
-    prompt: str,
-    temperature: Annotated[float | None, typer.Option(min=0, max=2)] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-) -> None:
-    """Stream one answer. A running master loads the model if it must, and keeps it."""
-    messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": prompt})
-    body = {
-        "model": model,
-        "messages": messages,
-        "temperature": temperature,
-        "max_tokens": max_tokens,
-    }
-    with _master(context.obj, model) as client:
-        if not _wait_for(client, model):
-            _follow(client, "load", **_naming(model))
-        client.stream("chat", _show_text, body=json.dumps(body).encode())
-        print()
-
-
-def _show_text(text: str) -> None:
-    print(display.printable(text), end="", flush=True)
-
-
-def _wait_for(client: Client, name: str) -> bool:
-    """Return whether the master has the model, once that is ready or has failed."""
-    with Bars() as bars:
-        while model := next((m for m in client.status()["models"] if m["id"] == name), None):
-            if model["state"] == "ready" or model["error"]:
-                return True
-            bars.show(model)
-            time.sleep(0.05)
-    return False
-
-
-COMMANDS = run, pull, models, rm, plan, load, unload
+COMMANDS = models, pull, plan, load, unload, rm

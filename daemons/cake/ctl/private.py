@@ -1,4 +1,4 @@
-"""A cluster of this machine alone, which lasts for one command."""
+"""A master for a command: the one that runs, or else a private one on this machine alone."""
 
 import json
 import os
@@ -6,13 +6,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cake.ctl.client import Client
+from cake.ctl.client import Client, find_daemon
 from cake.host.folders import state_folder
-from cake.service.control import CommandError
+from cake.service.errors import CommandError
 
 # What would make the master join other machines, or serve something else.
 _NOT_PRIVATE = (
@@ -28,8 +28,13 @@ _NOT_PRIVATE = (
 )
 
 
+def a_master(socket: Path | None, model: str | None = None) -> AbstractContextManager[Client]:
+    found = socket or find_daemon(("master",))
+    return nullcontext(Client(found)) if found else _private_cluster(model)
+
+
 @contextmanager
-def private_cluster(model: str | None) -> Iterator[Client]:
+def _private_cluster(model: str | None) -> Iterator[Client]:
     hidden = {f"CAKE_{name}" for name in _NOT_PRIVATE}
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
     given = environment.get("CAKE_STATE_DIR")  # never a real master's own, with its saved models

@@ -1,0 +1,136 @@
+"""How nodes, models, plans and a whole daemon's status are laid out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from cake.cluster.costs import ANSWER_TOKENS, PROMPT_TOKENS
+from cake.cluster.placement import size
+from cake.ctl.display import state, styled, table
+
+Status = dict[str, Any]
+
+
+def _progress(report: Status) -> Text:
+    if report["phase"] == "ready" or not report["total"]:
+        return state(report["phase"])
+    percent = 100 * report["done"] // report["total"]
+    return state(report["phase"], f"{report['phase']} {percent}% of {size(report['total'])}")
+
+
+def _layers(stage: Status) -> str:
+    return f"{stage['first_layer']}-{stage['last_layer']}"
+
+
+def _milliseconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds * 1e3:.1f} ms"
+
+
+def show_models(console: Console, models: list[Status]) -> None:
+    rows = ([m["id"], state(m["state"]), m["size"] and size(m["size"])] for m in models)
+    table(console, "MODEL STATE SIZE", rows)
+
+
+def show_plan(console: Console, plan: Status) -> None:
+    def row(stage: Status) -> list[object]:
+        memory = [size(stage["memory"][part]) for part in ("weights", "kv", "scratch", "offered")]
+        return [stage["node"], stage["device"], _layers(stage), stage.get("cpus"), *memory]
+
+    table(console, "NODE DEVICE LAYERS CPUS? WEIGHTS KV SCRATCH? OFFERED", map(row, plan["stages"]))
+    speeds = "prompt {prompt:.0f} tokens/s, decoding {decode:.1f} tokens/s"
+    console.print()
+    console.print(styled("context {context} tokens, KV pool {kv_tokens} tokens".format(**plan)))
+    if plan.get("cpu_request"):
+        console.print(styled(f"CPUs: {plan['cpu_request']}"))
+    typical = f"for {PROMPT_TOKENS} tokens in and {ANSWER_TOKENS} out"
+    console.print(styled(f"predicted: {speeds.format(**plan['predicted'])}, {typical}"))
+
+
+def _node_rows(node: Status) -> Iterator[list[object]]:
+    """One for each device."""
+    build, choice = node["build"] or "", node["build_choice"]
+    trip, bandwidth = _milliseconds(node.get("round_trip")), node.get("bandwidth")
+    link = bandwidth and f"{trip}, {size(bandwidth)}/s"
+    before = [node["name"], state(node["state"]), node["resources"], f"{build} ({choice})".strip()]
+    after = [link, size(node["weight_bytes_received"])]
+    for device in node["devices"] or [None]:
+        own = [None] * 3
+        if device:
+            own = [device["id"], size(device["memory"]), f"{device['tflops']:.2f}"]
+        yield [*before, *own, *after]
+        before, after = [None] * len(before), [None] * len(after)
+
+
+def show_nodes(console: Console, nodes: list[Status]) -> None:
+    headings = "NODE STATE RESOURCES BUILD? DEVICE MEMORY TFLOPS? LINK? RECEIVED?"
+    table(console, headings, (row for node in nodes for row in _node_rows(node)))
+    for node in nodes:
+        for field, colour in (("error", "red"), ("switch_error", "red"), ("switching", "yellow")):
+            if node.get(field):
+                console.print(styled(f"{node['name']}: {node[field]}", colour))
+
+
+def _show_stages(console: Console, owner: str, stages: list[Status]) -> None:
+    def row(stage: Status) -> list[object]:
+        weights = "memory" in stage and size(stage["memory"]["weights"])
+        times = [_milliseconds(stage.get(f"{part}_seconds")) for part in ("step", "link")]
+        place = [stage[owner], stage["device"], _layers(stage), _progress(stage)]
+        return [*place, stage.get("cpus"), *times, weights or None]
+
+    if stages:
+        headings = f"{owner.upper()} DEVICE LAYERS STATE CPUS? STEP? LINK? WEIGHTS?"
+        table(console, headings, map(row, stages))
+    for stage in stages:
+        for note in stage.get("notes", ()):
+            console.print(styled(f"{stage[owner]}: {note}", "yellow"))
+
+
+def _show_model(console: Console, model: Status) -> None:
+    doing = _progress(model["progress"]) if model["progress"] else state(model["state"])
+    line = Text.assemble("\n", styled(model["id"], "bold"), ": ", doing)
+    if model["context"]:
+        line += ", context {context}, {running} running, {waiting} waiting".format(**model)
+    if model.get("cpu_request"):
+        line += styled(f", CPUs {model['cpu_request']}")
+    console.print(line)
+    if model["error"]:
+        console.print(styled(model["error"], "red" if model["state"] == "failed" else "yellow"))
+    _show_stages(console, "node", model["stages"])
+    if model.get("moving_to"):
+        console.print("moving to:")
+        _show_stages(console, "node", model["moving_to"])
+
+
+def _show_jobs(console: Console, jobs: list[Status]) -> None:
+    rows = (
+        [j["id"], j["name"], state(j["state"]), f"{j['done']}/{j['total']}", j["failed"] or None]
+        for j in jobs
+    )
+    console.print()
+    table(console, "JOB NAME STATE DONE FAILED?", rows)
+
+
+def _notices(status: Status) -> list[str]:
+    """The daemon's own notice is usually one of its nodes' too."""
+    named = {n["name"]: n["notice"] for n in status["nodes"] if n.get("notice")}
+    own = [text for text in [status.get("notice")] if text and text not in named.values()]
+    return own + [f"{name}: {notice}" for name, notice in named.items()]
+
+
+def show_status(console: Console, status: Status) -> None:
+    for notice in _notices(status):
+        console.print(styled(notice, "bold yellow"), end="\n\n")
+    is_master = status["role"] == "master"
+    where = f"API at {status['api']}" if is_master else f"master: {status['master'] or 'none'}"
+    health = styled(status["problem"] or "healthy", "red" if status["problem"] else "green")
+    console.print(Text.assemble(status["role"], ", ", health, ", ", styled(where), "\n"))
+    show_nodes(console, status["nodes"])
+    for model in status["models"]:
+        _show_model(console, model)
+    if status.get("jobs"):
+        _show_jobs(console, status["jobs"])
+    if not is_master and status["stages"]:
+        console.print()
+        _show_stages(console, "model", status["stages"])
