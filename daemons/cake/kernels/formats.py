@@ -119,12 +119,12 @@ class Layout:
 
     def unpack(self, xp: Any, blocks: Blocks) -> Any:
         """The exact weights as float32 [block, weight]. `xp` is numpy or torch."""
-        values = _expand(xp, blocks.words[: self.value_words], self.bits)
+        values = expand(xp, blocks.words[: self.value_words], self.bits)
         numbers = _floats(xp, values, _e4m3() if self.fp8 else self.table) - self.zero
         factors = _floats(xp, blocks.scales, _powers() if self.scale_type == "uint8" else ())
         factors = factors[:, None, None]  # [scale or minimum, group, weight, block]
         if self.sub_bits:
-            subs = _floats(xp, _expand(xp, blocks.words[self.value_words :], self.sub_bits))
+            subs = _floats(xp, expand(xp, blocks.words[self.value_words :], self.sub_bits))
             factors = (subs - self.sub_zero).reshape(self.scales, self.groups, 1, -1) * factors
         numbers = numbers.reshape(self.groups, self.group, -1)
         weights = (numbers - factors[1] if self.relative else numbers) * factors[0]
@@ -167,7 +167,7 @@ def _fields(xp: Any, words: Any, width: int, count: int, mask: int) -> Any:
     return ((words[:, None] >> shifts[:, None]) & mask).reshape(-1, words.shape[-1])
 
 
-def _expand(xp: Any, squeezed: Any, bits: int) -> Any:
+def expand(xp: Any, squeezed: Any, bits: int) -> Any:
     count = len(squeezed) * 8 // bits
     words = 0
     for plane in planes(bits, count):
