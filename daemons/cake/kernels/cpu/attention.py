@@ -9,106 +9,88 @@ a running softmax, so its scratch memory does not grow with the context. While i
 stretch's keys it prefetches the values, and while it reads those, the keys that come next.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import prange
 
-from cake.kernels.backend import PAGE, Heads, Rows
+from cake.kernels.backend import PAGE
+from cake.kernels.cpu.batch import SCORES, STRETCH, TILE
 from cake.kernels.cpu.blocks import PANEL
 from cake.kernels.cpu.jit import (
     LINE,
     address_of,
     driver,
     exp,
+    fill,
     floats,
     inner,
+    integers,
     invoke,
+    ordered,
     pointer,
     signed,
     take,
 )
-from cake.kernels.cpu.operands import form_for, preparer
-from cake.kernels.cpu.panel import multiplier
-from cake.kernels.formats import DENSE_BITS, Array
+from cake.kernels.cpu.rowwise import SERIAL_ROWS, norm_scale
+from cake.kernels.formats import Array
 
-TILE = 32
-STRETCH = 8 * PAGE
-_SCORES = 4 * STRETCH + LINE  # bytes from one query's scores to the next's
-
-# What the compiled code knows about a step.
-_SIZES = ("queries", "key_heads", "head_size", "padded", "interleaved", "span_count", "tile_count")
-_BYTES = ("stored_bytes", "operand_bytes", "thread_bytes")
-_ROUTINES = ("store", "prepare", "multiply")
-_TABLES = ("spans", "tiles", "pages", "turns")
-_LAYER = ("qkv", "out", "cache", "page_stride")
-_STEP = np.dtype([(name, np.int64) for name in _SIZES + _BYTES + _ROUTINES + _TABLES + _LAYER])
-
-
-class Batch(NamedTuple):
-    step: Array
-    tables: tuple[Array, ...]  # kept alive, because `step` holds their addresses
-    shapes: tuple[tuple[int, int], tuple[int, int]]  # of the input and the output
-    highest_page: int
-    scratch_bytes: int
-
-
-class Cache(NamedTuple):
-    """One layer's view of memory that is [page, layer], so that unused pages stay untouched."""
-
-    pages: Array
-    address: int
-
-
-def padded_size(heads: Heads) -> int:
-    return -(-heads.size // PANEL) * PANEL
-
-
-def page_bytes(heads: Heads, kind: str) -> int:
-    return heads.keys * 2 * PAGE * padded_size(heads) * DENSE_BITS[kind] // 8
-
-
-def describe(heads: Heads, spans: Sequence[Rows], turns: Array, kind: str, threads: int) -> Batch:
-    described = []  # row, start, count, index of its first page
-    tiles = []  # span, first query, where a span's queries are [row, head in group]
-    pages: list[int] = []
-    row = 0
-    for index, span in enumerate(spans):
-        assert 0 <= span.start < span.start + span.count <= len(span.pages) * PAGE
-        described.append((row, span.start, span.count, len(pages)))
-        firsts = range(0, span.count * heads.queries // heads.keys, TILE)
-        tiles += [(index, first) for first in reversed(firsts)]  # the longest first
-        pages += span.pages
-        row += span.count
-    assert min(pages) >= 0
-    assert turns.shape == (row, 2, heads.size // 2)
-    tables = *map(np.array, (described, tiles, pages)), np.ascontiguousarray(turns, np.float32)
-    form, size = form_for(kind, exact=False), padded_size(heads)
-    own = TILE * (3 * 4 * size + 2 * _SCORES + 8)  # as `_attend` divides it
-    fields = (
-        *(heads.queries, heads.keys, heads.size, size, heads.interleaved, len(spans), len(tiles)),
-        *(DENSE_BITS[kind] // 8, DENSE_BITS[form] // 8, own),
-        *(preparer(kind).address, preparer(form).address, multiplier(kind, form).address),
-        *(table.ctypes.data for table in tables),
-        *(0 for _ in _LAYER),
-    )
-    shapes = (row, (heads.queries + 2 * heads.keys) * heads.size), (row, heads.queries * heads.size)
-    return Batch(np.array([fields], _STEP), tables, shapes, max(pages), LINE + threads * own)
+_NORM, _STORE, _ATTEND = range(3)
 
 
 @driver
 def attend(
-    qkv: Array, out: Array, cache: int, page_stride: int, steps: Array, scratch: Array, threads: int
+    qkv: Array,
+    out: Array,
+    gains: Array,
+    sinks: Array,
+    cache: int,
+    page_stride: int,
+    steps: Array,
+    scratch: Array,
+    threads: int,
 ) -> None:
-    steps[0].qkv, steps[0].out = address_of(qkv), address_of(out)
-    steps[0].cache, steps[0].page_stride = cache, page_stride
-    counters, own = address_of(scratch), steps[0].thread_bytes
-    pointer(counters, np.int64)[0] = pointer(counters, np.int64)[1] = 0
-    for thread in prange(threads):
-        _store_share(steps[0], counters, counters + LINE + signed(thread) * own)
-    for thread in prange(threads):
-        _attend_share(steps[0], counters + 8, counters + LINE + signed(thread) * own, threads)
+    """`gains` and `sinks` are empty if there are none."""
+    step = steps[0]
+    step.qkv, step.out, step.cache, step.page_stride = (
+        address_of(qkv),
+        address_of(out),
+        cache,
+        page_stride,
+    )
+    step.gains, step.sinks = address_of(gains), address_of(sinks) if sinks.size else 0
+    counter, rows = address_of(scratch), len(qkv)
+    for phase in range(_NORM if gains.size else _STORE, _ATTEND + 1):
+        integers(counter)[0] = 0
+        if phase == _NORM and rows < SERIAL_ROWS:
+            _norm_share(steps[0], counter, rows)
+        else:
+            for thread in prange(threads):
+                _share(steps[0], phase, counter, rows, signed(thread), threads)
+
+
+@inner
+def _share(step: Any, phase: int, counter: int, rows: int, thread: int, threads: int) -> None:
+    scratch = counter + LINE + thread * step.thread_bytes
+    if phase == _NORM:
+        _norm_share(step, counter, rows)
+    elif phase == _STORE:
+        _store_share(step, counter, scratch)
+    else:
+        _attend_share(step, counter, scratch, threads)
+
+
+@inner
+def _norm_share(step: Any, counter: int, rows: int) -> None:
+    while (row := take(counter)) < rows:
+        head = 0
+        while head < step.queries + step.key_heads:
+            width = step.query_norm if head < step.queries else step.key_norm
+            x, gains = _head(step, row, head), floats(step.gains + 4 * head * step.head_size)
+            scale = norm_scale(x, width, step.epsilon)
+            for index in range(width):
+                x[index] *= scale * gains[index]
+            head += width // step.head_size
 
 
 @inner
@@ -116,7 +98,7 @@ def _store_share(step: Any, counter: int, scratch: int) -> None:
     task = take(counter)
     while task < step.span_count * step.key_heads:
         span, head = divmod(task, step.key_heads)
-        _store(step, pointer(step.spans + 32 * span, np.int64), head, scratch)
+        _store(step, integers(step.spans + 32 * span), head, scratch)
         task = take(counter)
 
 
@@ -135,8 +117,15 @@ def _attend_share(step: Any, counter: int, scratch: int, threads: int) -> None:
 def _task(step: Any, task: int) -> tuple[Any, int, int]:
     """Its span, its first query and its key head."""
     head, index = divmod(task, step.tile_count)
-    tile = pointer(step.tiles + 16 * index, np.int64)
-    return pointer(step.spans + 32 * tile[0], np.int64), tile[1], head
+    tile = integers(step.tiles + 16 * index)
+    return integers(step.spans + 32 * tile[0]), tile[1], head
+
+
+@inner
+def _first_seen(step: Any, span: Any, query: int) -> Any:
+    if not step.window:
+        return 0
+    return max(0, span[1] + query * step.key_heads // step.queries - step.window + 1)
 
 
 @inner
@@ -149,14 +138,14 @@ def _head(step: Any, row: int, head: int) -> Any:
 @inner
 def _keys(step: Any, span: Any, position: int, head: int) -> Any:
     """The address of the keys of the page that holds `position`. Its values follow them."""
-    page = pointer(step.pages, np.int64)[span[3] + min(position, span[1] + span[2] - 1) // PAGE]
+    page = integers(step.pages)[span[3] + min(position, span[1] + span[2] - 1) // PAGE]
     return step.cache + page * step.page_stride + head * 2 * PAGE * step.padded * step.stored_bytes
 
 
 @inner
 def _rotate(step: Any, row: int, head: int, scale: Any, out: Any) -> None:
     """Write the pairs' first halves and then their second: any order serves a dot product."""
-    half, x = step.head_size // 2, _head(step, row, head)
+    half, x = step.pairs, _head(step, row, head)
     turns = floats(step.turns + 8 * row * half)
     if step.interleaved:
         for i in range(half):
@@ -168,13 +157,9 @@ def _rotate(step: Any, row: int, head: int, scale: Any, out: Any) -> None:
         a, b = out[i] * scale, out[half + i] * scale
         out[i] = a * turns[i] - b * turns[half + i]
         out[half + i] = b * turns[i] + a * turns[half + i]
-    _fill(out, 2 * half, step.padded, 0)
-
-
-@inner
-def _fill(out: Any, first: int, end: int, value: float) -> None:
-    for index in range(first, end):
-        out[index] = value
+    for i in range(2 * half, step.head_size):
+        out[i] = x[i] * scale
+    fill(out, step.head_size, step.padded, 0)
 
 
 @inner
@@ -190,7 +175,7 @@ def _store(step: Any, span: Any, head: int, scratch: int) -> None:
         for word in range(size * width // 4):
             pointer(keys, np.int32)[word * PANEL + slot] = pointer(stored, np.int32)[word]
         if slot == 0:  # unused slots get no weight, but zero times a stale infinity is not zero
-            _fill(floats(values), 0, PAGE * size * width // 4, 0)
+            fill(floats(values), 0, PAGE * size * width // 4, 0)
         source = _head(step, row, step.queries + step.key_heads + head)
         for index in range(step.head_size):
             line[index] = source[index]
@@ -211,23 +196,21 @@ def _store_values(panel: int, slot: int, stored: int, width: int) -> None:
 
 
 @inner
-def _ordered(bits: Any) -> Any:
-    """Turns a float's bits into an integer that sorts as it does, and back."""
-    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
-
-
-@inner
-def _soften(address: int, visible: int, width: int, running: Any, mixed: Any, size: int) -> None:
+def _soften(
+    address: int, behind: int, visible: int, width: int, running: Any, mixed: Any, size: int
+) -> None:
     """Turn one query's scores into weights. `running` is its highest score and weight so far."""
-    scores, highest = floats(address), _ordered(np.float32(running[0]).view(np.int32))
-    _fill(scores, visible, width, -1e30)
+    scores, highest = floats(address), ordered(np.float32(running[0]).view(np.int32))
+    fill(scores, 0, behind, -1e30)
+    fill(scores, visible, width, -1e30)
     for index in range(width):  # LLVM vectorises an integer maximum, but not a float one
-        highest = max(highest, _ordered(pointer(address, np.int32)[index]))
-    peak, total = np.int32(_ordered(highest)).view(np.float32), np.float32(0)
+        highest = max(highest, ordered(pointer(address, np.int32)[index]))
+    peak, total = np.int32(ordered(highest)).view(np.float32), np.float32(0)
     for index in range(width):
         scores[index] = exp(scores[index] - peak)
         total += scores[index]
-    _fill(scores, visible, width, 0)
+    fill(scores, 0, behind, 0)
+    fill(scores, visible, width, 0)
     if peak > running[0]:
         fade = exp(running[0] - peak)
         running[0], running[1] = peak, running[1] * fade
@@ -238,39 +221,46 @@ def _soften(address: int, visible: int, width: int, running: Any, mixed: Any, si
 
 @inner
 def _attend(step: Any, task: int, following: int, scratch: int) -> None:
-    (span, first, head), (next_span, _, next_head) = _task(step, task), _task(step, following)
+    (span, first, head), (next_span, next_first, next_head) = (
+        _task(step, task),
+        _task(step, following),
+    )
     group, size = step.queries // step.key_heads, step.padded
-    count, stride = min(TILE, span[2] * group - first), 4 * size
+    count, stride = min(step.tile, span[2] * group - first), 4 * size
     queries, mixed, scores = (
         scratch + TILE * stride,
         scratch + 2 * TILE * stride,
         scratch + 3 * TILE * stride,
     )
-    weights, running = scores + TILE * _SCORES, scores + 2 * TILE * _SCORES
-    scale = np.float32(1 / np.sqrt(step.head_size))
+    weights, running = scores + TILE * SCORES, scores + 2 * TILE * SCORES
     for query in range(count):
         row, member = divmod(first + query, group)
-        _rotate(step, span[0] + row, head * group + member, scale, floats(scratch))
+        _rotate(step, span[0] + row, head * group + member, step.scale, floats(scratch))
         invoke(step.prepare, (scratch, queries + query * stride, size))
         floats(running)[2 * query], floats(running)[2 * query + 1] = -1e30, 0
-    _fill(floats(mixed), 0, count * size, 0)
+        if step.sinks:
+            floats(running)[2 * query] = floats(step.sinks)[head * group + member]
+            floats(running)[2 * query + 1] = 1
+    fill(floats(mixed), 0, count * size, 0)
 
     end, half = span[1] + (first + count - 1) // group + 1, PAGE * size * step.stored_bytes
-    for base in range(0, end, STRETCH):
+    next_base = _first_seen(step, next_span, next_first)
+    for base in range(_first_seen(step, span, first) // PAGE * PAGE, end, STRETCH):
         width = min(STRETCH, (end - base + PAGE - 1) // PAGE * PAGE)
         for token in range(0, width, PAGE):
             keys, y = _keys(step, span, base + token, head), scores + 4 * token
-            invoke(step.multiply, (keys, size, queries, stride, y, _SCORES, count, 0, keys + half))
+            invoke(step.multiply, (keys, size, queries, stride, y, SCORES, count, 0, keys + half))
         for query in range(count):
-            line, own = scores + query * _SCORES, floats(mixed + query * stride)
+            line, own = scores + query * SCORES, floats(mixed + query * stride)
             visible = max(0, span[1] + (first + query) // group + 1 - base)
-            _soften(line, visible, width, floats(running + 8 * query), own, size)
-            invoke(step.prepare, (line, weights + query * _SCORES, width))
+            behind = _first_seen(step, span, first + query) - base
+            _soften(line, behind, visible, width, floats(running + 8 * query), own, size)
+            invoke(step.prepare, (line, weights + query * SCORES, width))
         for token in range(0, width, PAGE):
             if base + STRETCH + token < end:
                 ahead = _keys(step, span, base + STRETCH + token, head)
             else:
-                ahead = _keys(step, next_span, token, next_head)
+                ahead = _keys(step, next_span, next_base + token, next_head)
             values, x = (
                 _keys(step, span, base + token, head) + half,
                 weights + token * step.operand_bytes,
@@ -279,7 +269,7 @@ def _attend(step: Any, task: int, following: int, scratch: int) -> None:
                 skip, y = lane * PAGE * step.stored_bytes, mixed + 4 * lane
                 invoke(
                     step.multiply,
-                    (values + skip, PAGE, x, _SCORES, y, stride, count, 1, ahead + skip),
+                    (values + skip, PAGE, x, SCORES, y, stride, count, 1, ahead + skip),
                 )
 
     for query in range(count):

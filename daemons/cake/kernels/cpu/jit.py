@@ -123,6 +123,23 @@ def floats(address: int) -> Pointer:
 
 
 @inner
+def integers(address: int) -> Pointer:
+    return pointer(address, np.int64)
+
+
+@inner
+def fill(out: Pointer, first: int, end: int, value: float) -> None:
+    for index in range(first, end):
+        out[index] = value
+
+
+@inner
+def ordered(bits: Any) -> Any:
+    """Turns a float's bits into an integer that sorts as it does, and back."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@inner
 def exp(x: Any) -> Any:
     """e**x to float32's precision for x in [-44, 87], clamped outside. Loops over it vectorise."""
     power = min(max(x * np.float32(1.4426950408889634), np.float32(-64)), np.float32(126))

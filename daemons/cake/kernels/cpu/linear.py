@@ -1,6 +1,7 @@
 """Matrices repacked into panels, and their product with rows of activations."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,31 +15,42 @@ from cake.kernels.cpu.jit import (
     driver,
     floats,
     inner,
+    integers,
     invoke,
-    pointer,
     signed,
     take,
 )
 from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for, preparer
 from cake.kernels.cpu.panel import multiplier, row_counts
+from cake.kernels.cpu.rowwise import SERIAL_ROWS
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
 
-SERIAL_ROWS = 8  # fewer rows than this are not worth waking the other threads for
-_LEAD = 8192  # bytes by which prefetching leads when one pass over a panel serves all rows
+LEAD = 8192  # bytes by which prefetching leads when one pass over a panel serves all rows
+
+# What the compiled code knows about a matrix. `size` is a panel's bytes and `stride` an operand's.
+_ADDRESSES = ("prepare", "multiply", "data", "bias")
+_SIZES = ("inputs", "size", "stride", "at_once", "column", "outputs")
+_MATRIX = np.dtype([(name, np.int64) for name in _ADDRESSES + _SIZES])
 
 
 class Panels:
-    """Matrices of one kind, stacked. All but the last must fill whole panels."""
+    """Matrices of one kind, stacked. Each starts a new panel."""
 
     def __init__(
-        self, weights: Sequence[Weight], column: int, exact: bool, allocate: Callable[[int], Array]
+        self,
+        weights: Sequence[Weight],
+        bias: Array | None,
+        column: int,
+        exact: bool,
+        allocate: Callable[[int], Array],
     ) -> None:
         self.kind, self.inputs = weights[0].kind, weights[0].inputs
         outputs = sum(weight.outputs for weight in weights)
         self.end = column + outputs  # of the columns that it writes
         block, form = block_inputs(self.kind), form_for(self.kind, exact)
         self.padded = -(-self.inputs // block) * block
-        size, count = panel_bytes(self.kind, self.padded), -(-outputs // PANEL)
+        self.firsts = [0, *accumulate(-(-weight.outputs // PANEL) * PANEL for weight in weights)]
+        size, count = panel_bytes(self.kind, self.padded), self.firsts.pop() // PANEL
         self.data = allocate(count * size).reshape(count, self.padded // block, -1)
         words, scale_type = self.data.shape[2], "uint8"
         if layout := LAYOUTS.get(self.kind):
@@ -50,8 +62,15 @@ class Panels:
         # An odd number of lines between rows keeps them out of each other's cache sets.
         self.stride = (-(-form_bytes(form, self.padded) // LINE) | 1) * LINE
         routines = preparer(form).address, multiplier(self.kind, form).address
-        shape = size, self.stride, row_counts(self.kind, form)[-1], column, outputs
-        self.description = np.array([*routines, self.data.ctypes.data, *shape], np.int64)
+        self._bias = np.zeros(0 if bias is None else count * PANEL, np.float32)
+        if bias is not None:
+            places = [
+                first + np.arange(w.outputs) for first, w in zip(self.firsts, weights, strict=True)
+            ]
+            self._bias[np.concatenate(places)] = bias.ravel()
+        tables = self.data.ctypes.data, 0 if bias is None else self._bias.ctypes.data
+        shape = self.padded, size, self.stride, row_counts(self.kind, form)[-1], column, outputs
+        self.description = np.array([(*routines, *tables, *shape)], _MATRIX)
 
     def fill(self, row: int, data: Array) -> None:
         """Repack stored rows, given as bytes, from `row` on, which starts a panel."""
@@ -83,11 +102,29 @@ def scratch_bytes(rows: int, stride: int, threads: int) -> int:
     return threads * LINE + rows * (stride + WORD)
 
 
+@inner
+def deal(counters: int, threads: int, tasks: int) -> None:
+    """Give each thread a run of consecutive tasks, which it can stream. A counter takes a line."""
+    for owner in range(threads):
+        integers(counters + owner * LINE)[0] = tasks * owner // threads
+        integers(counters + owner * LINE)[1] = owner  # the run that it is working on
+
+
+@inner
+def claim(counters: int, thread: int, threads: int, tasks: int) -> Any:
+    """The next task of this thread's run, and then of the others' runs, or -1."""
+    own = integers(counters + thread * LINE)
+    while (task := take(counters + own[1] * LINE)) >= tasks * (own[1] + 1) // threads:
+        own[1] = (own[1] + 1) % threads
+        if own[1] == thread:
+            return -1
+    return task
+
+
 @driver
 def product(x: Array, out: Array, add: bool, matrix: Array, scratch: Array, threads: int) -> None:
-    """Each thread streams its own run of panels, and then helps with the others' runs."""
-    prepare, stride, outputs = matrix[0], matrix[4], matrix[7]
     rows, inputs = x.shape
+    prepare, stride, panels = matrix[0].prepare, matrix[0].stride, -(-matrix[0].outputs // PANEL)
     source, counters = address_of(x), address_of(scratch)
     operands = counters + threads * LINE
     if rows < SERIAL_ROWS:
@@ -97,50 +134,39 @@ def product(x: Array, out: Array, add: bool, matrix: Array, scratch: Array, thre
         for index in prange(rows):
             line = signed(index)
             invoke(prepare, (source + 4 * line * inputs, operands + line * stride, inputs))
-    panels = (outputs + PANEL - 1) // PANEL
-    for owner in range(threads):
-        pointer(counters + owner * LINE, np.int64)[0] = panels * owner // threads
-    described, y, y_stride = address_of(matrix), address_of(out), 4 * out.shape[1]
+    y, y_stride = address_of(out), 4 * out.shape[1]
+    if panels == 1:
+        _panel(matrix[0], 0, operands, rows, y, y_stride, add)
+        return
+    deal(counters, threads, panels)
     for thread in prange(threads):
-        _share(described, counters, signed(thread), threads, rows, inputs, y, y_stride, add)
+        _share(matrix[0], counters, signed(thread), threads, rows, y, y_stride, add)
 
 
 @inner
 def _share(
-    described: int,
-    counters: int,
-    thread: int,
-    threads: int,
-    rows: int,
-    inputs: int,
-    y: int,
-    y_stride: int,
-    add: bool,
+    matrix: Any, counters: int, thread: int, threads: int, rows: int, y: int, stride: int, add: bool
 ) -> None:
-    matrix = pointer(described, np.int64)
-    panels = (matrix[7] + PANEL - 1) // PANEL
-    for turn in range(threads):
-        run = (thread + turn) % threads
-        panel = take(counters + run * LINE)
-        while panel < panels * (run + 1) // threads:
-            _panel(matrix, panel, counters + threads * LINE, rows, inputs, y, y_stride, add)
-            panel = take(counters + run * LINE)
+    while (panel := claim(counters, thread, threads, (matrix.outputs + PANEL - 1) // PANEL)) >= 0:
+        _panel(matrix, panel, counters + threads * LINE, rows, y, stride, add)
 
 
 @inner
-def _panel(
-    matrix: Any, panel: int, x: int, rows: int, inputs: int, y: int, y_stride: int, add: bool
-) -> None:
-    multiply, size, stride, at_once = matrix[1], matrix[3], matrix[4], matrix[5]
-    column, outputs = matrix[6] + panel * PANEL, matrix[7] - panel * PANEL
-    w, y = matrix[2] + panel * size, y + 4 * column
-    ahead = w + (_LEAD if rows <= at_once else size)
+def _panel(matrix: Any, panel: int, x: int, rows: int, y: int, y_stride: int, add: bool) -> None:
+    inputs, stride, outputs = matrix.inputs, matrix.stride, matrix.outputs - panel * PANEL
+    w, y = matrix.data + panel * matrix.size, y + 4 * (matrix.column + panel * PANEL)
+    ahead = w + (LEAD if rows <= matrix.at_once else matrix.size)
     if outputs >= PANEL:
-        invoke(multiply, (w, inputs, x, stride, y, y_stride, rows, add, ahead))
-        return
-    spill = x + rows * stride  # the last panel is wider than what is left of a row
-    invoke(multiply, (w, inputs, x, stride, spill, WORD, rows, False, ahead))
-    for row in range(rows):
-        source, target = floats(spill + row * WORD), floats(y + row * y_stride)
-        for index in range(outputs):
-            target[index] = source[index] + target[index] if add else source[index]
+        invoke(matrix.multiply, (w, inputs, x, stride, y, y_stride, rows, add, ahead))
+    else:
+        spill = x + rows * stride  # the last panel is wider than what is left of a row
+        invoke(matrix.multiply, (w, inputs, x, stride, spill, WORD, rows, False, ahead))
+        for row in range(rows):
+            source, target = floats(spill + row * WORD), floats(y + row * y_stride)
+            for index in range(outputs):
+                target[index] = source[index] + target[index] if add else source[index]
+    if matrix.bias:
+        for row in range(rows):
+            bias, target = floats(matrix.bias + panel * WORD), floats(y + row * y_stride)
+            for index in range(min(outputs, PANEL)):
+                target[index] += bias[index]

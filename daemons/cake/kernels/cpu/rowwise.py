@@ -1,52 +1,84 @@
-"""The operations that treat each row alone."""
+"""The operations that treat each row alone. One driver serves all, since drivers compile slowly."""
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
 from cake.kernels.cpu.jit import address_of, driver, exp, floats, inner, signed
-from cake.kernels.cpu.linear import SERIAL_ROWS
 from cake.kernels.formats import Array
+
+SERIAL_ROWS = 8  # fewer rows than this are not worth waking the other threads for
+
+SILU, GELU, CLAMPED, NORM, ADD_NORM, DAMP = range(6)
+ACTIVATIONS = {"silu": SILU, "gelu": GELU, "clamped": CLAMPED}
+
+_ONE = np.float32(1)
+_GELU = np.float32(2 * np.sqrt(2 / np.pi)), np.float32(2 * np.sqrt(2 / np.pi) * 0.044715)
 
 
 @inner
-def _norm_row(x: int, gain: int, epsilon: float, out: int, width: int, row: int) -> None:
-    source, gains, target = floats(x + 4 * row * width), floats(gain), floats(out + 4 * row * width)
+def norm_scale(x: Any, width: int, epsilon: float) -> Any:
     squares = np.float32(0)
     for index in range(width):
-        squares += source[index] * source[index]
-    scale = np.float32(1 / np.sqrt(squares / width + epsilon))
-    for index in range(width):
-        target[index] = source[index] * scale * gains[index]
+        squares += x[index] * x[index]
+    return np.float32(1 / np.sqrt(squares / width + epsilon))
+
+
+@inner
+def activate(kind: int, alpha: Any, limit: Any, g: Any, u: Any, out: Any, width: int) -> None:
+    if kind == SILU:
+        for i in range(width):
+            out[i] = g[i] * u[i] / (_ONE + exp(-g[i]))
+    elif kind == GELU:
+        for i in range(width):
+            out[i] = g[i] * u[i] / (_ONE + exp(-g[i] * (_GELU[0] + _GELU[1] * g[i] * g[i])))
+    else:
+        for i in range(width):
+            low, within = min(g[i], limit), min(max(u[i], -limit), limit)
+            out[i] = low * (within + _ONE) / (_ONE + exp(-alpha * low))
+
+
+@inner
+def _row(kind: int, x: int, x_width: int, gain: int, a: Any, b: Any, y: int, width: int) -> None:
+    source, gains, out = floats(x), floats(gain), floats(y)
+    if kind == NORM:
+        scale = norm_scale(source, width, a)
+        for index in range(width):
+            out[index] = source[index] * scale * gains[index]
+    elif kind == ADD_NORM:
+        scale = norm_scale(source, width, a)
+        for index in range(width):
+            out[index] += source[index] * scale * gains[index]
+    elif kind == DAMP and x_width == 1:
+        scale = _ONE / (_ONE + exp(-source[0]))
+        for index in range(width):
+            out[index] *= scale
+    elif kind == DAMP:
+        for index in range(width):
+            out[index] /= _ONE + exp(-source[index])
+    else:
+        activate(kind, np.float32(a), np.float32(b), source, floats(x + 4 * width), out, width)
 
 
 @driver
-def norm(x: Array, gain: Array, epsilon: float, out: Array) -> None:
-    rows, width = x.shape
+def apply(kind: int, x: Array, gain: Array, a: float, b: float, out: Array) -> None:
+    """`a` is a norm's epsilon, or `a` and `b` are an activation's alpha and limit."""
+    (rows, x_width), width = x.shape, out.shape[1]
     source, gains, target = address_of(x), address_of(gain), address_of(out)
     if rows < SERIAL_ROWS:
         for row in range(rows):
-            _norm_row(source, gains, epsilon, target, width, row)
+            _row(
+                kind,
+                source + 4 * row * x_width,
+                x_width,
+                gains,
+                a,
+                b,
+                target + 4 * row * width,
+                width,
+            )
     else:
         for index in prange(rows):
-            _norm_row(source, gains, epsilon, target, width, signed(index))
-
-
-@inner
-def _gate_row(x: int, out: int, width: int, row: int) -> None:
-    source, target = floats(x + 8 * row * width), floats(out + 4 * row * width)
-    for index in range(width):
-        target[index] = (
-            source[index] * source[width + index] / (np.float32(1) + exp(-source[index]))
-        )
-
-
-@driver
-def gate(x: Array, out: Array) -> None:
-    rows, width = out.shape
-    source, target = address_of(x), address_of(out)
-    if rows < SERIAL_ROWS:
-        for row in range(rows):
-            _gate_row(source, target, width, row)
-    else:
-        for index in prange(rows):
-            _gate_row(source, target, width, signed(index))
+            line = 4 * signed(index)
+            _row(kind, source + line * x_width, x_width, gains, a, b, target + line * width, width)
