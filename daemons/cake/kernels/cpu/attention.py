@@ -82,7 +82,8 @@ def _share(step: Any, phase: int, counter: int, rows: int, thread: int, threads:
 
 @inner
 def _norm_share(step: Any, counter: int, rows: int) -> None:
-    while (row := take(counter)) < rows:
+    row = take(counter)
+    while row < rows:
         head = 0
         while head < step.queries + step.key_heads:
             width = step.query_norm if head < step.queries else step.key_norm
@@ -91,6 +92,7 @@ def _norm_share(step: Any, counter: int, rows: int) -> None:
             for index in range(width):
                 x[index] *= scale * gains[index]
             head += width // step.head_size
+        row = take(counter)
 
 
 @inner

@@ -116,7 +116,10 @@ def recur(
 
 @inner
 def _share(s: Any, counters: int, thread: int, threads: int) -> None:
-    while (task := claim(counters, thread, threads, s.span_count * s.key_heads)) >= 0:
+    for _ in range(s.span_count * s.key_heads):
+        task = claim(counters, thread, threads, s.span_count * s.key_heads)
+        if task < 0:
+            break
         span, head = divmod(task, s.key_heads)
         own = counters + threads * LINE + thread * s.thread_bytes
         _recur(s, integers(s.spans + 32 * span), head, own)

@@ -141,7 +141,10 @@ def _work(
     s: Any, gate: Any, up: Any, down: Any, phase: int, thread: int, team: int, tasks: int
 ) -> None:
     own = s.own + thread * 2 * s.rows * WORD
-    while (task := claim(s.counters, thread, team, tasks)) >= 0:
+    for _ in range(tasks):
+        task = claim(s.counters, thread, team, tasks)
+        if task < 0:
+            break
         if phase == _ROUTE:
             _route(s, task)
         elif phase == _GATHER:

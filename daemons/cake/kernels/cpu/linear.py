@@ -114,11 +114,13 @@ def deal(counters: int, threads: int, tasks: int) -> None:
 def claim(counters: int, thread: int, threads: int, tasks: int) -> Any:
     """The next task of this thread's run, and then of the others' runs, or -1."""
     own = integers(counters + thread * LINE)
-    while (task := take(counters + own[1] * LINE)) >= tasks * (own[1] + 1) // threads:
+    while True:
+        task = take(counters + own[1] * LINE)
+        if task < tasks * (own[1] + 1) // threads:
+            return task
         own[1] = (own[1] + 1) % threads
         if own[1] == thread:
             return -1
-    return task
 
 
 @driver
@@ -147,7 +149,11 @@ def product(x: Array, out: Array, add: bool, matrix: Array, scratch: Array, thre
 def _share(
     matrix: Any, counters: int, thread: int, threads: int, rows: int, y: int, stride: int, add: bool
 ) -> None:
-    while (panel := claim(counters, thread, threads, (matrix.outputs + PANEL - 1) // PANEL)) >= 0:
+    panels = (matrix.outputs + PANEL - 1) // PANEL
+    for _ in range(panels):
+        panel = claim(counters, thread, threads, panels)
+        if panel < 0:
+            break
         _panel(matrix, panel, counters + threads * LINE, rows, y, stride, add)
 
 
