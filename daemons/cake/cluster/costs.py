@@ -6,56 +6,18 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from cake.cluster.cpus import Claim
+
 # The typical request, by which plans are compared.
 PROMPT_TOKENS, ANSWER_TOKENS = 2000, 300
 ATTENTION = "attention"  # measured like a weight type, where the weights are the cached numbers
 
 _SHARING = 8  # sequences that share each read of the weights when the pipeline is full
 _LAYER_SECONDS, _STAGE_SECONDS = 20e-6, 300e-6  # Python's part of a step
-
-
-@dataclass(frozen=True)
-class Part:
-    """A layer, or the head."""
-
-    size: int
-    weights: Mapping[str, int]  # how many of each type
-
-
-class Need(NamedTuple):
-    weights: int
-    kv: int
-    scratch: int
-
-
-@dataclass(frozen=True)
-class Demand:
-    """A model, as placement sees it. Sizes are in bytes."""
-
-    layers: tuple[Part, ...]
-    head: Part
-    embedding: int
-    tied: bool
-    context: int  # the model's own limit
-    kv_numbers: int  # that a layer keeps for each token
-    kv_bytes: int
-    queries_per_key: int
-    hidden_row: int  # on the wire
-    scratch_row: int
-    logits_row: int
-
-    @cached_property
-    def _sizes(self) -> list[int]:
-        return [0, *accumulate(layer.size for layer in self.layers)]
-
-    def need(self, layers: range, kv_tokens: int, rows: int) -> Need:
-        first, last = layers.start == 0, layers.stop == len(self.layers)
-        weights = self._sizes[layers.stop] - self._sizes[layers.start]
-        weights += first * self.embedding + last * (
-            self.head.size - (first and self.tied) * self.embedding
-        )
-        scratch = rows * (self.scratch_row + last * self.logits_row)
-        return Need(weights, len(layers) * kv_tokens * self.kv_bytes, scratch)
+_WINDOW_SHARE = 8  # windowed layers keep one window, and this fraction of the pool besides
+_FEWEST_STATES, _MOST_STATES, _TOKENS_PER_STATE = 4, 256, 2048
+_CARD_SCRATCH = 384 << 20  # graphs, the libraries' workspaces and attention's partial sums
+_SORTED_ROWS = 256  # the rows of logits that sampling on a card takes as much memory as
 
 
 @dataclass(frozen=True)
@@ -74,11 +36,91 @@ class Slot:
     round_trip: float = 0  # seconds, from the master
     bandwidth: float = float("inf")  # bytes per second
     local: bool = False
+    claim: Claim = field(default_factory=Claim)
 
     @property
     def rows(self) -> int:
-        """The most tokens in a step. Short steps fill a pipeline, and a CPU needs no more."""
+        """Tokens in a usual step. Short steps fill a pipeline, and a CPU needs no more."""
         return 64 if self.device == "cpu" else 512
+
+
+@dataclass(frozen=True)
+class Part:
+    """A layer, or the head."""
+
+    size: int
+    weights: Mapping[str, int]  # how many of each type one token is multiplied by
+    kind: str = "full"  # or "window" or "recurrent"
+
+
+class Need(NamedTuple):
+    weights: int
+    kv: int  # with the recurrent states
+    scratch: int
+
+
+class Stores(NamedTuple):
+    """What layers keep besides the pages of the KV pool."""
+
+    window: int = 0  # tokens
+    window_pages: int = 0
+    states: int = 0
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A model, as placement sees it. Sizes are in bytes."""
+
+    layers: tuple[Part, ...]
+    head: Part
+    embedding: int
+    tied: bool
+    context: int  # the model's own limit
+    kv_numbers: int  # that a layer keeps for each token
+    kv_bytes: int
+    queries_per_key: int
+    hidden_row: int  # on the wire
+    scratch_row: int
+    logits_row: int
+    page: int = 1  # tokens
+    window: int = 0  # tokens
+    state_bytes: int = 0  # of one slot of one recurrent layer
+    sparse: bool = False  # whether a token uses only a few of a layer's experts
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [0, *accumulate(layer.size for layer in self.layers)]
+
+    @cached_property
+    def _kinds(self) -> list[str]:
+        return [layer.kind for layer in self.layers]
+
+    def rows(self, slot: Slot) -> int:
+        """The most tokens in a step. Experts need more, for each one to have several."""
+        return slot.rows * (4 if self.sparse and slot.device == "cpu" else 1)
+
+    def stores(self, kv_tokens: int, rows: int) -> Stores:
+        """Enough for one sequence of any length, and for more as the pool grows."""
+        tokens = min(kv_tokens, self.window + rows + 3 * self.page + kv_tokens // _WINDOW_SHARE)
+        states = min(_FEWEST_STATES + kv_tokens // _TOKENS_PER_STATE, _MOST_STATES)
+        pages = -(-tokens // self.page) if self.window else 0
+        return Stores(self.window, pages, states if self.state_bytes else 0)
+
+    def need(self, layers: range, kv_tokens: int, slot: Slot) -> Need:
+        first, last = layers.start == 0, layers.stop == len(self.layers)
+        weights = self._sizes[layers.stop] - self._sizes[layers.start]
+        weights += first * self.embedding + last * (
+            self.head.size - (first and self.tied) * self.embedding
+        )
+        rows, kinds = self.rows(slot), self._kinds[layers.start : layers.stop]
+        stores = self.stores(kv_tokens, rows)
+        tokens = kinds.count("full") * kv_tokens
+        tokens += kinds.count("window") * stores.window_pages * self.page
+        states = kinds.count("recurrent") * stores.states * self.state_bytes
+        scratch = rows * (self.scratch_row + last * self.logits_row)
+        if slot.device != "cpu":
+            scratch += _CARD_SCRATCH + last * _SORTED_ROWS * self.logits_row
+        return Need(weights, tokens * self.kv_bytes + states, scratch)
 
 
 @dataclass(frozen=True)
@@ -109,21 +151,32 @@ class Clock:
             return sum(count / slot.rates[kind][phase] for kind, count in part.weights.items())
 
         reading, computing = (demand.kv_numbers / rate for rate in slot.rates[ATTENTION])
-        self._reading = reading * (PROMPT_TOKENS + ANSWER_TOKENS / 2)
-        computing *= demand.queries_per_key * PROMPT_TOKENS / 2
+        computing *= demand.queries_per_key
+
+        def seen(layer: Part, tokens: float) -> float:
+            """A recurrent layer reads and writes its state, which is like so many tokens."""
+            state = 2 * demand.state_bytes / max(demand.kv_bytes, 1)
+            return {"full": tokens, "window": min(tokens, demand.window)}.get(layer.kind, state)
+
+        context = PROMPT_TOKENS + ANSWER_TOKENS / 2
+        self._read = [0, *accumulate(reading * seen(layer, context) for layer in demand.layers)]
         self._head, self._count = seconds(demand.head, 0), len(demand.layers)
         self._decode = [
             0,
             *accumulate(seconds(layer, 0) + _LAYER_SECONDS for layer in demand.layers),
         ]
-        self._prompt = [0, *accumulate(seconds(layer, 1) + computing for layer in demand.layers)]
+        prompt = (seconds(n, 1) + computing * seen(n, PROMPT_TOKENS / 2) for n in demand.layers)
+        self._prompt = [0, *accumulate(prompt)]
+
+    def _reading(self, layers: range) -> float:
+        return self._read[layers.stop] - self._read[layers.start]
 
     def _shared(self, layers: range) -> float:
         head = self._head if layers.stop == self._count else 0
         return self._decode[layers.stop] - self._decode[layers.start] + head + _STAGE_SECONDS
 
     def decode(self, layers: range) -> float:
-        return self._shared(layers) + len(layers) * self._reading
+        return self._shared(layers) + self._reading(layers)
 
     def prompt(self, layers: range) -> float:
         return self._prompt[layers.stop] - self._prompt[layers.start]
@@ -134,7 +187,7 @@ class Clock:
 
     def busy(self, layers: range) -> float:
         """The same among many others."""
-        decode = self._shared(layers) / _SHARING + len(layers) * self._reading
+        decode = self._shared(layers) / _SHARING + self._reading(layers)
         return PROMPT_TOKENS * self.prompt(layers) + ANSWER_TOKENS * decode
 
 
@@ -145,7 +198,7 @@ def predict(demand: Demand, stages: Sequence[Placed], clocks: Sequence[Clock]) -
     trips += [max(a.round_trip, b.round_trip) for a, b in pairwise(slots)]
     sends = [demand.hidden_row / min(a.bandwidth, b.bandwidth) for a, b in pairwise(slots)]
     token = sum(clock.decode(stage.layers) for stage, clock in timed) + sum(trips) / 2 + sum(sends)
-    rows = min(slot.rows for slot in slots)
+    rows = min(map(demand.rows, slots))
     per_row = [clock.prompt(stage.layers) + _STAGE_SECONDS / rows for stage, clock in timed] + sends
     prompt = (PROMPT_TOKENS - rows) * max(per_row) + rows * sum(per_row) + sum(trips) / 2
     busy = [clock.busy(stage.layers) for stage, clock in timed]

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from cake.cluster.costs import Clock, Demand, Placed, Prediction, Slot, predict
+from cake.cluster.costs import Clock, Demand, Placed, Prediction, Slot, Stores, predict
 from cake.cluster.strategies import STRATEGIES, Job, fits
 
 _DEFAULT_CONTEXTS = (32_768, 16_384, 8192, 4096, 2048, 1024)  # the first that fits
 _CONTEXTS_IN_POOL = 8
+_SPILLING = 8192  # the default context that is worth moving layers from a card to its CPU for
 _HEADROOM = 0.1  # of each device, which a default pool leaves free
 
 
@@ -49,9 +50,11 @@ class Plan:
     context: int
     kv_tokens: int
     prediction: Prediction
+    rows: int  # the most tokens in a step
+    stores: Stores
 
     @property
-    def rows(self) -> int:
+    def usual_rows(self) -> int:
         return min(stage.slot.rows for stage in self.stages)
 
     @property
@@ -97,13 +100,28 @@ def remaining(slots: Sequence[Slot], stages: Iterable[Placed]) -> list[Slot]:
 
 
 def make_plan(demand: Demand, wish: Wish, slots: Sequence[Slot]) -> Plan:
-    for context in contexts(demand, wish):
-        if stages := _place(demand, wish, slots, wish.pool(context)):
+    for context, usable in _attempts(demand, wish, slots):
+        if stages := _place(demand, wish, usable, wish.pool(context)):
             pool = wish.pool(wish.kv_tokens or _default_pool(demand, wish, slots, stages, context))
-            sized = [replace(s, need=demand.need(s.layers, pool, s.slot.rows)) for s in stages]
+            sized = [replace(s, need=demand.need(s.layers, pool, s.slot)) for s in stages]
             clocks = [Clock(demand, stage.slot) for stage in sized]
-            return Plan(tuple(sized), context, pool, predict(demand, sized, clocks))
+            prediction = predict(demand, sized, clocks)
+            rows = min(demand.rows(stage.slot) for stage in sized)
+            return Plan(tuple(sized), context, pool, prediction, rows, demand.stores(pool, rows))
     raise ShortfallError(_refusal(demand, wish, slots, context))
+
+
+def _attempts(
+    demand: Demand, wish: Wish, slots: Sequence[Slot]
+) -> list[tuple[int, Sequence[Slot]]]:
+    """The CPU beside a card takes part only if the model would not fit otherwise."""
+    carded = {slot.node for slot in slots if slot.device != "cpu"}
+    first = [slot for slot in slots if slot.device != "cpu" or slot.node not in carded]
+    lengths = contexts(demand, wish)
+    if len(first) == len(slots):
+        return [(context, slots) for context in lengths]
+    least = wish.context or min(_SPILLING, lengths[0])
+    return [(c, first) for c in lengths if c >= least] + [(c, slots) for c in lengths if c <= least]
 
 
 def _place(demand: Demand, wish: Wish, slots: Sequence[Slot], tokens: int) -> list[Placed] | None:
@@ -129,9 +147,7 @@ def _default_pool(
     """Up to eight contexts, where that moves no layer. On a CPU, within a quarter of its memory."""
 
     def too_large(pages: int) -> bool:
-        sized = [
-            replace(s, need=demand.need(s.layers, pages * wish.page, s.slot.rows)) for s in stages
-        ]
+        sized = [replace(s, need=demand.need(s.layers, pages * wish.page, s.slot)) for s in stages]
         for slot, left in zip(slots, remaining(slots, sized), strict=True):
             kv = sum(stage.need.kv for stage in sized if stage.slot is slot)
             tight = (
@@ -163,7 +179,7 @@ def _refusal(demand: Demand, wish: Wish, slots: Sequence[Slot], context: int) ->
         return works(demand, grown, tokens)
 
     tokens = wish.pool(context)
-    need = demand.need(range(len(demand.layers)), tokens, 0)
+    need = demand.need(range(len(demand.layers)), tokens, Slot("", "cpu", 0, "", 0))
     pools = groupby(
         sorted(slots, key=lambda slot: slot.pool), lambda slot: (slot.pool, slot.pool_memory)
     )

@@ -32,16 +32,13 @@ def _walk(job: Job, slots: Sequence[Slot], allows: Allows = lambda *_: True) -> 
 
     def too_many(end: int) -> bool:
         layers = range(first, end)
-        return (
-            not allows(index, layers)
-            or sum(job.demand.need(layers, job.kv_tokens, slot.rows)) > room
-        )
+        return not allows(index, layers) or sum(job.demand.need(layers, job.kv_tokens, slot)) > room
 
     for index, slot in enumerate(slots):  # noqa: B007 (`too_many` reads both)
         room = min(slot.memory, pools[slot.pool] - slot.overhead)
         if count := bisect_left(range(first + 1, job.layers.stop + 1), True, key=too_many):
             layers, first = range(first, first + count), first + count
-            stages.append(Placed(slot, layers, job.demand.need(layers, job.kv_tokens, slot.rows)))
+            stages.append(Placed(slot, layers, job.demand.need(layers, job.kv_tokens, slot)))
             pools[slot.pool] -= sum(stages[-1].need) + slot.overhead
         if first == job.layers.stop:
             return stages
@@ -132,6 +129,9 @@ def _candidates(
                 slowest = seconds(team[-1])
                 yield _walk(job, _roomiest_at_the_ends(team))  # which may skip small, fast devices
             yield from _loadings(job, order, [clock(slot) for slot in order])
+            if order[0].device != "cpu" and order[-1].device == "cpu":  # the head is better off
+                order = [*order[1:], order[0]]  # on the card, and the embedding costs a CPU nothing
+                yield from _loadings(job, order, [clock(slot) for slot in order])
 
 
 def _loadings(

@@ -6,6 +6,7 @@ from math import prod
 
 from cake.checkpoint.spec import Spec, Tensor
 from cake.cluster.costs import Demand, Part
+from cake.wire.stages import PAGE_TOKENS
 
 
 def _part(tensors: Iterable[Tensor]) -> Part:
@@ -36,4 +37,5 @@ def demand_of(spec: Spec, tensors: Mapping[str, Tensor], dtype: str) -> Demand:
         hidden_row=4 * spec.hidden,
         scratch_row=4 * widths,
         logits_row=4 * spec.vocabulary,
+        page=PAGE_TOKENS,
     )

@@ -6,7 +6,7 @@ engine recomputing whatever requests are open.
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ from cake.checkpoint.catalog import Checkpoint, open_checkpoint
 from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan, ShortfallError
 from cake.cluster.standing import Standing
+from cake.master.cpus import CpusBusyError
 from cake.master.engine import Engine
 from cake.master.node import Node
 from cake.master.nodes import Nodes
 from cake.master.pipeline import Pipeline, StageError
 from cake.master.planner import Planner
 from cake.master.state import State, Wanted
+from cake.scheduling.drafts import Lookup
 from cake.service.daemon import DRAIN_SECONDS
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
@@ -53,12 +55,13 @@ class Deployment:
     def __init__(self, wanted: Wanted, shared: Shared) -> None:
         self.wanted, self._shared, self._nodes = wanted, shared, shared.nodes
         self.id, self.created = wanted.id, int(time.time())
-        self.engine, self.scope = Engine(wanted.draft == "ngram"), trio.CancelScope()
+        self.engine, self.scope = Engine(), trio.CancelScope()
         self.state, self.closing, self.has_served = "reading", False, False
         self.error: str | None = None
         self.plans: list[Plan] = []  # the one in use, and the one that it is moving to
         self._progress, self._log = Progress("", 0, 0), ProgressLog(model=self.id)
         self._pipeline: Pipeline | None = None
+        self._coming: Pipeline | None = None  # while its weights are fetched
         self._prompts: Prompts | None = None
         self._card: Card | None = None
         self._standing, self._failures = Standing(), 0
@@ -94,6 +97,7 @@ class Deployment:
             "kv_tokens": plan and plan.kv_tokens,
             "predicted": plan and vars(plan.prediction),
             "stages": [stage.status() for stage in self._pipeline.stages] if self._pipeline else [],
+            "moving_to": [stage.status() for stage in self._coming.stages] if self._coming else [],
             **self.engine.status(),
         }
 
@@ -132,6 +136,8 @@ class Deployment:
         """Returns if the files change. Raises CheckpointError or PlanError if nothing would do."""
         self.state, self._prompts = "reading", None
         checkpoint, folder = await self.read()
+        if self.wanted.draft == "ngram":
+            self.engine.guessers = lambda _: nullcontext(Lookup())
         async with background() as nursery:
             nursery.start_soon(self._read_tokenizer, folder)
             async with self.planning(checkpoint) as planner:
@@ -161,7 +167,8 @@ class Deployment:
                 return self._plan_now(planner)
             except ShortfallError as error:
                 self.plans = []
-                self.enter("waiting for capacity", str(error))
+                lack = "CPUs" if isinstance(error, CpusBusyError) else "capacity"
+                self.enter(f"waiting for {lack}", str(error))
 
     def _plan_now(self, planner: Planner) -> Plan:
         """Does without nodes that keep failing or flapping, if the others are enough."""
@@ -203,6 +210,7 @@ class Deployment:
         self._card = Card(
             self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling, grammars
         )
+        self.engine.totals["replans"] += self.has_served
         self._failures, self.has_served = 0, True
         self._shared.state.remember(self.wanted, plan)
         self.enter("ready")
@@ -246,7 +254,8 @@ class Deployment:
                 if planner.improves(better := planner.plan(nodes), current):
                     self.plans = [current, better]
                     log.info("preparing a better plan", model=self.id)
-                    await Pipeline(self.id, checkpoint, better, planner.dtype, self._nodes).fetch()
+                    self._coming = Pipeline(self.id, checkpoint, better, planner.dtype, self._nodes)
+                    await self._coming.fetch()
                     return self.enter("moving")
             except StageError as error:
                 log.warning("staying with the plan", model=self.id, error=str(error))
@@ -254,3 +263,5 @@ class Deployment:
                 self.plans = [current]
             except ShortfallError:
                 pass  # memory has been taken from under the running plan, which is left alone
+            finally:
+                self._coming = None

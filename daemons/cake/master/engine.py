@@ -1,115 +1,96 @@
 """Drives the scheduler against a ring, and hands tokens to the requests that wait for them.
 
-Requests outlive a ring: on the next one they are recomputed and carry on. A request's tokens
-wait in its sequence, which the context bounds, so a slow client holds up nobody.
+Requests outlive a ring: on the next one they are recomputed and carry on.
 """
 
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import islice
+
+import trio
 
 from cake.api.errors import ApiError
 from cake.api.serving import Request
 from cake.cluster.placement import Plan
+from cake.master.counts import TOTALS, Histogram, moved
+from cake.master.generation import Generation
 from cake.master.pipeline import Ring
-from cake.scheduling.drafts import Lookup
+from cake.scheduling.drafts import Guesser
 from cake.scheduling.pages import Pages
-from cake.scheduling.scheduler import Chunk, Scheduler, Sequence
+from cake.scheduling.scheduler import LONGEST_DRAFT, Scheduler
+from cake.scheduling.sequence import Chunk, Sequence
+from cake.service.logs import log
 from cake.service.tasks import Changes, race
-from cake.wire.stages import PAGE_TOKENS, Sampling, Span, Step
+from cake.text.grammars import GrammarError
+from cake.wire.stages import PAGE_TOKENS, Masks, Sampled, Span, Step
 
-MOST_REQUESTS = 1024
+MOST_REQUESTS = 1024  # of each priority
 _MOST_FAILURES = 5
+_RECHECK_SECONDS = 0.05  # while a step is held back for a draft model
 
-
-class Generation:
-    def __init__(self, request: Request, drafts: bool) -> None:
-        self.prompt_tokens = self._read = len(request.prompt)
-        self.limit = self.prompt_tokens + request.max_tokens
-        self.sampling = Sampling(**request.sampling)
-        # A penalty is worked out from the tokens that are certain, so it cannot run ahead.
-        lookup = Lookup() if drafts and not self.sampling.penalizes else None
-        self.sequence = Sequence(list(request.prompt), self.limit, request.stop_ids, lookup)
-        self.error = ApiError(
-            500, "the model produced values that are not numbers; try --dtype float32"
-        )
-        self.changes, self.failures = Changes(), 0
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.sequence.cached or 0
-
-    async def next(self) -> int | None:
-        sequence = self.sequence
-        await self.changes.until(lambda: self._read < len(sequence.tokens) or sequence.finish)
-        if self._read < len(sequence.tokens):
-            self._read += 1
-            return sequence.tokens[self._read - 1]
-        if sequence.finish == "aborted":
-            raise self.error
-        if sequence.finish == "length" and self._read < self.limit:
-            raise ApiError(503, "the nodes that are left cannot hold this request's context")
-        return None
-
-    def span(self, chunk: Chunk) -> Span:
-        tokens, history = self.sequence.tokens, b""
-        if chunk.samples and self.sampling.penalizes:
-            history = struct.pack(f"<{len(tokens)}i", *tokens)
-        pages = self.sequence.table.pages[: -(-(chunk.start + len(chunk.ids)) // PAGE_TOKENS)]
-        sampling = self.sampling if chunk.samples else None
-        return Span(
-            chunk.start,
-            len(chunk.ids),
-            tuple(pages),
-            chunk.samples,
-            sampling,
-            history=history,
-            prompt=self.prompt_tokens,
-        )
+Guessers = Callable[[Request], AbstractContextManager[Guesser]]
 
 
 class Engine:
-    def __init__(self, drafts: bool) -> None:
-        self._drafts = drafts
+    def __init__(self) -> None:
+        self.guessers: Guessers | None = None
+        self.changes, self.context = Changes(), 0  # which is zero while there is no ring
+        self.totals = Counter(dict.fromkeys(TOTALS, 0))
+        self.first_token, self.between_tokens = Histogram(), Histogram()
+        self.step_seconds: float | None = None  # round the ring, for steps of a few rows
         self._generations: dict[Sequence, Generation] = {}
+        self._open = Counter[bool]()  # by whether they are in the background
         self._scheduler: Scheduler | None = None
-        self._changes, self._context = Changes(), 0
+        self._sent: deque[tuple[list[Chunk], tuple[Span, ...], float]] = deque()
+        self._fresh: list[Generation] = []  # with tokens that they have not been told of
 
-    def status(self) -> dict[str, int]:
+    def status(self) -> dict[str, object]:
         scheduler = self._scheduler
         running = len(scheduler.running) if scheduler else 0
-        pages = scheduler.pages if scheduler else Pages(0, PAGE_TOKENS)
+        pages = (scheduler.pages if scheduler else Pages(0, PAGE_TOKENS)).full
         return {
             "running": running,
             "waiting": sum(not sequence.finish for sequence in self._generations) - running,
+            "background": self._open[True],
             "kv_tokens_used": (pages.total - pages.free) * PAGE_TOKENS,
             "kv_tokens_touched": pages.touched * PAGE_TOKENS,
+            "totals": dict(self.totals),
         }
 
     @contextmanager
     def generate(self, request: Request) -> Iterator[Generation]:
-        if len(self._generations) >= MOST_REQUESTS:
+        if self._open[request.background] >= MOST_REQUESTS:
             raise ApiError(429, f"the queue is full, with {MOST_REQUESTS} requests")
-        generation = Generation(request, self._drafts)
-        self._generations[generation.sequence] = generation
-        if self._scheduler:
-            self._admit(generation, self._scheduler)
-            self._changes.announce()
-        try:
+        generation = Generation(request)
+        with ExitStack() as stack:
+            if self.guessers:
+                generation.sequence.guesser = stack.enter_context(self.guessers(request))
+            self._generations[generation.sequence] = generation
+            self._open[request.background] += 1
+            self.totals["requests"] += 1
+            stack.callback(self._close, generation)
+            if self._scheduler:
+                self._admit(generation, self._scheduler)
+                self.changes.announce()
             yield generation
-        finally:
-            self._abort(generation, generation.error)
-            del self._generations[generation.sequence]
-            self._changes.announce()
+
+    def _close(self, generation: Generation) -> None:
+        self._abort(generation, generation.error)
+        del self._generations[generation.sequence]
+        self._open[generation.request.background] -= 1
+        self.changes.announce()
 
     def _admit(self, generation: Generation, scheduler: Scheduler) -> None:
         """A new plan may have less context than the request was promised."""
         sequence = generation.sequence
-        if not sequence.finish and len(sequence.tokens) >= self._context:
+        if not sequence.finish and len(sequence.tokens) >= self.context:
             sequence.finish = "length"
             generation.changes.announce()
         if not sequence.finish:
-            sequence.limit = min(generation.limit, self._context)
+            sequence.limit = min(generation.limit, self.context)
             scheduler.add(sequence)
 
     def count_failure(self) -> None:
@@ -118,13 +99,16 @@ class Engine:
             generation.failures += sequence.computed > 0
             sequence.rewind(0)
             if generation.failures > _MOST_FAILURES:
-                self._abort(
-                    generation, ApiError(503, "the pipeline kept failing under this request")
-                )
+                self._fail(generation, 503, "the pipeline kept failing under this request")
 
     def fail_all(self, reason: str) -> None:
         for generation in self._generations.values():
             self._abort(generation, ApiError(503, reason))
+
+    def _fail(self, generation: Generation, status: int, reason: str) -> None:
+        if not generation.sequence.finish:
+            log.warning("request failed", request=generation.request.id, status=status)
+            self._abort(generation, ApiError(status, reason))
 
     def _abort(self, generation: Generation, error: ApiError) -> None:
         if generation.sequence.finish:
@@ -136,36 +120,104 @@ class Engine:
 
     async def idle(self) -> None:
         """Wait until every client has had the whole of its answer."""
-        await self._changes.until(lambda: not self._generations)
+        await self.changes.until(lambda: not self._generations)
 
     async def finish_running(self) -> None:
         """Start nothing more on this ring, and wait for what has started."""
         if scheduler := self._scheduler:
             scheduler.admitting = False
-            await self._changes.until(lambda: not scheduler.running)
+            await self.changes.until(lambda: not scheduler.running)
 
     async def serve(self, ring: Ring, plan: Plan) -> None:
-        pages = Pages(plan.kv_tokens // PAGE_TOKENS, PAGE_TOKENS)
-        scheduler, self._context = Scheduler(pages, len(plan.stages), plan.rows), plan.context
+        pages = Pages(plan.kv_tokens // PAGE_TOKENS, PAGE_TOKENS, *plan.stores)
+        scheduler = Scheduler(pages, len(plan.stages), plan.usual_rows, plan.rows, self.totals)
+        self.context, self.step_seconds = plan.context, None
         for generation in self._generations.values():
             self._admit(generation, scheduler)
         self._scheduler = scheduler
         try:
             await race(lambda: self._send(ring, scheduler), lambda: self._receive(ring, scheduler))
         finally:
-            self._scheduler = None
+            self._scheduler, self.context = None, 0
+            self._sent.clear()
+            self._hand_over()
 
     async def _send(self, ring: Ring, scheduler: Scheduler) -> None:
+        """The next step leaves before clients get their tokens, so that it waits for none."""
         while True:
-            if not (chunks := scheduler.schedule()):
-                await self._changes.wait()
+            if chunks := scheduler.schedule():
+                await self._send_step(ring, chunks)
+                self._hand_over()
                 continue
-            spans = tuple(self._generations[chunk.sequence].span(chunk) for chunk in chunks)
-            ids = [token for chunk in chunks for token in chunk.ids]
-            await ring.send(Step(spans, struct.pack(f"<{len(ids)}i", *ids)))
+            self._hand_over()
+            with trio.move_on_after(_RECHECK_SECONDS if scheduler.holding else math.inf):
+                await self.changes.wait()
+
+    async def _send_step(self, ring: Ring, chunks: list[Chunk]) -> None:
+        generations = [self._generations[chunk.sequence] for chunk in chunks]
+        spans = tuple(map(Generation.span, generations, chunks))
+        guided = [
+            (generation, *generation.unguided(), span.samples)
+            for generation, span in zip(generations, spans, strict=True)
+            if span.masked
+        ]
+        self._sent.append((chunks, spans, trio.current_time()))
+        ids = array("i", [token for chunk in chunks for token in chunk.ids])
+        await ring.send(Step(spans, ids.tobytes()))
+        if guided:
+            await ring.send_masks(Masks(tuple(m for each in guided for m in self._masks(*each))))
+
+    def _masks(
+        self, generation: Generation, tokens: list[int], guesses: list[int], count: int
+    ) -> list[bytes]:
+        try:
+            return generation.masks(tokens, guesses, count)
+        except GrammarError as error:
+            self._fail(generation, 400, f"the output's grammar could not be followed: {error}")
+            return [b""] * count
 
     async def _receive(self, ring: Ring, scheduler: Scheduler) -> None:
         while True:
-            for sequence in scheduler.apply(list((await ring.receive()).tokens)):
-                self._generations[sequence].changes.announce()
-            self._changes.announce()
+            sampled = await ring.receive()
+            chunks, spans, sent = self._sent.popleft()
+            ring.count(sampled, rows := sum(span.count for span in spans))
+            if rows <= LONGEST_DRAFT:  # a stall says little about the next step
+                seconds = min(trio.current_time() - sent, 2 * (self.step_seconds or math.inf))
+                self.step_seconds = moved(self.step_seconds, seconds)
+            if sampled.scores or None in sampled.tokens:
+                self._examine(ring, sampled, chunks, spans)
+            for sequence in scheduler.apply(list(sampled.tokens)):
+                self._fresh.append(generation := self._generations[sequence])
+                generation.trim()
+            self.changes.announce()
+
+    def _examine(
+        self, ring: Ring, sampled: Sampled, chunks: list[Chunk], spans: tuple[Span, ...]
+    ) -> None:
+        """Keep the scores, and name the stage at which any request's values went wrong."""
+        scores, tokens = iter(sampled.scores), iter(sampled.tokens)
+        for index, (chunk, span) in enumerate(zip(chunks, spans, strict=True)):
+            scored = span.sampling and span.sampling.logprobs is not None
+            own = list(islice(scores, len(span.given) + span.samples if scored else 0))
+            spoiled = None in list(islice(tokens, span.samples))
+            if not (generation := self._generations.get(chunk.sequence)):
+                continue
+            kept = generation.keep(chunk, len(span.given), own)
+            if spoiled or not kept:
+                where = ring.describe(dict(sampled.spoiled).get(index, -1))
+                reason = f"{where} produced values that are not numbers; try --dtype float32"
+                generation.error = ApiError(500, reason)  # if the scheduler comes to that token
+                if not kept:
+                    self._fail(generation, 500, reason)
+
+    def _hand_over(self) -> None:
+        now = trio.current_time()
+        for generation in self._fresh:
+            (before, then), length = generation.timed, len(generation.sequence.tokens)
+            if length > before == len(generation.request.prompt):
+                self.first_token.add(now - then)
+            elif length > before:
+                self.between_tokens.add((now - then) / (length - before), length - before)
+            generation.timed = length, now
+            generation.changes.announce()
+        self._fresh.clear()

@@ -12,6 +12,8 @@ import trio
 from cake.checkpoint.catalog import Checkpoint
 from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan
+from cake.host.requests import describe_cpus
+from cake.master.counts import StageCounts
 from cake.master.node import Node
 from cake.master.nodes import Nodes
 from cake.master.transfer import send_weights
@@ -19,7 +21,7 @@ from cake.net.link import HANDSHAKE_SECONDS, Link, LinkError, PeerError, dial
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, background, race
 from cake.wire.messages import Progress, Ready
-from cake.wire.stages import PAGE_TOKENS, Assign, Blob, Route, Sampled, Step, Want
+from cake.wire.stages import PAGE_TOKENS, Assign, Blob, Loaded, Masks, Route, Sampled, Step, Want
 
 
 class StageError(Exception):
@@ -37,19 +39,22 @@ class Stage:
         self.node, self.address, self.session = node, node.address, node.session
         self.placed, self.layers, self.id = placed, placed.layers, secrets.token_bytes(16)
         self.progress = Progress("assigned", 0, 0)
-        self.ready = False
+        self.ready, self.loaded, self.counts = False, Loaded("", ()), StageCounts()
+
+    def __str__(self) -> str:
+        return f"layers {self.layers[0]}-{self.layers[-1]} on {self.node.name}"
 
     def status(self) -> dict[str, Any]:
-        return describe_stage(self.node, self.placed) | asdict(self.progress)
+        parts = vars(self.progress) | vars(self.loaded) | vars(self.counts)
+        return describe_stage(self.node, self.placed) | parts
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
         except (LinkError, OSError) as error:
-            message = f"layers {self.layers[0]}-{self.layers[-1]} on {self.node.name}: {error}"
             lasting = isinstance(error, PeerError) and error.lasting
-            raise StageError(message, self.placed.slot.node, lasting) from None
+            raise StageError(f"{self}: {error}", self.placed.slot.node, lasting) from None
 
 
 def describe_stage(node: Node, placed: Placed) -> dict[str, Any]:
@@ -57,6 +62,7 @@ def describe_stage(node: Node, placed: Placed) -> dict[str, Any]:
     return {
         "node": node.name,
         "device": slot.device,
+        "cpus": describe_cpus(slot.claim.cpus),
         "first_layer": placed.layers[0],
         "last_layer": placed.layers[-1],
         "memory": placed.need._asdict() | {"offered": min(slot.memory, slot.pool_memory)},
@@ -66,12 +72,25 @@ def describe_stage(node: Node, placed: Placed) -> dict[str, Any]:
 class Ring:
     """Steps go in at the first stage, and their results come out of the last in the same order."""
 
-    def __init__(self, stages: list[Stage], links: list[Link]) -> None:
-        self._stages, self._links = stages, links
+    def __init__(self, stages: list[Stage], links: list[Link], row_bytes: int) -> None:
+        self._stages, self._links, self._row_bytes = stages, links, row_bytes
+
+    def describe(self, stage: int) -> str:
+        return str(self._stages[stage])
+
+    def count(self, sampled: Sampled, rows: int) -> None:
+        for index, stage in enumerate(self._stages):
+            last = stage is self._stages[-1]
+            sent = 4 * len(sampled.tokens) if last else rows * self._row_bytes
+            stage.counts.add(sampled.times[2 * index], sampled.times[2 * index + 1], sent)
 
     async def send(self, step: Step) -> None:
         with self._stages[0].blamed():
             await self._links[0].send(step)
+
+    async def send_masks(self, masks: Masks) -> None:
+        with self._stages[-1].blamed():
+            await self._links[-1].send(masks)
 
     async def receive(self) -> Sampled:
         with self._stages[-1].blamed():
@@ -108,7 +127,7 @@ class Pipeline:
                         links.append(stack.enter_context(link))
                         await link.send(route)
                         await link.receive(Ready, within=3 * HANDSHAKE_SECONDS)
-                yield Ring(self.stages, links)
+                yield Ring(self.stages, links, 4 * self._checkpoint.spec.hidden)
 
     async def _start(self, nursery: trio.Nursery, load: bool) -> None:
         for stage in self.stages:
@@ -131,13 +150,14 @@ class Pipeline:
             await link.send(assign)
             async with background() as nursery:
                 while True:
-                    message = await link.receive(Progress, Want, Ready)
+                    message = await link.receive(Progress, Want, Ready, Loaded)
                     if isinstance(message, Want):
                         nursery.start_soon(send_weights, link, message, tensors)
                     elif isinstance(message, Progress):
                         stage.progress = message
                         progress.note(message)
                     else:
+                        stage.loaded = message if isinstance(message, Loaded) else stage.loaded
                         stage.ready = True
                         self._changes.announce()
 
@@ -164,6 +184,9 @@ class Pipeline:
             step_tokens=self.plan.rows,
             memory=sum(stage.placed.need),
             load=load,
+            window_pages=self.plan.stores.window_pages,
+            states=self.plan.stores.states,
+            **stage.placed.slot.claim._asdict(),
         )
 
 

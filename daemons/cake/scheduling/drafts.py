@@ -1,6 +1,7 @@
-"""Guessing a sequence's next tokens from where it said the same thing before."""
+"""Guessing a sequence's next tokens, and how many guesses are worth their time."""
 
 from collections import defaultdict
+from typing import Protocol
 
 SURE = 8  # tokens of agreement from which a guess is trusted at full length
 
@@ -8,18 +9,67 @@ _SHORTEST = 3  # the least agreement that is worth a guess
 _CAUTIOUS = 3  # tokens guessed from less than a sure agreement
 _CANDIDATES = 16
 _LONGEST = 32
+_MEMORY = 0.95  # what a draft model's record counts for after one more guess
+_ROW_COST = 0.07  # what one more row adds to a short step
+_FIRST_REST, _LONGEST_REST = 8, 256  # tokens
+
+
+class Guesser(Protocol):
+    def prepare(self, tokens: list[int], most: int) -> bool:
+        """A step could soon check `most` guesses. False asks it to wait for them."""
+
+    def propose(self, tokens: list[int], draft: list[int], most: int, sure: bool) -> list[int]:
+        """Up to `most` tokens to follow `tokens` and then `draft`.
+
+        `sure` means that they would take a step of their own.
+        """
+
+    def learn(self, right: bool) -> None:
+        """The oldest guess of the draft has been checked."""
+
+
+class Pace:
+    """How many guesses to ask of a draft model. One that does not pay is tried ever more rarely."""
+
+    def __init__(self) -> None:
+        self._right, self._tried = 1.3, 2.0
+        self._rest, self._resume = _FIRST_REST, 0
+
+    @property
+    def chance(self) -> float:
+        """That a guess is right, if those before it were."""
+        return self._right / self._tried
+
+    def learn(self, right: bool) -> None:
+        self._right, self._tried = self._right * _MEMORY + right, self._tried * _MEMORY + 1
+
+    def length(self, position: int, most: int, cost: float) -> int:
+        """`cost` is the time of a guess, as a share of the time of a step."""
+
+        def speed(count: int) -> float:
+            tokens = sum(self.chance**n for n in range(count + 1))
+            return tokens / (1 + count * (cost + _ROW_COST))
+
+        if best := max(range(most + 1), key=speed):
+            self._rest, self._resume = _FIRST_REST, position + _FIRST_REST
+        elif most and position >= self._resume:
+            self._rest = min(2 * self._rest, _LONGEST_REST)
+            self._resume, best = position + self._rest, 1
+        return best
 
 
 class Lookup:
+    """Guesses from where the sequence said the same thing before."""
+
     def __init__(self) -> None:
         self._after: dict[tuple[int, int], list[int]] = defaultdict(list)  # where each pair ends
         self._indexed = 2
         self._needed = _SHORTEST
 
-    def propose(
-        self, tokens: list[int], draft: list[int], most: int, sure: bool = False
-    ) -> list[int]:
-        """Up to `most` tokens to follow `tokens` and then `draft`."""
+    def prepare(self, tokens: list[int], most: int) -> bool:
+        return True
+
+    def propose(self, tokens: list[int], draft: list[int], most: int, sure: bool) -> list[int]:
         for end in range(self._indexed, len(tokens)):
             self._after[tokens[end - 2], tokens[end - 1]].append(end)
         self._indexed = max(self._indexed, len(tokens))

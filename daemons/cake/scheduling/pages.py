@@ -1,97 +1,160 @@
-"""The one allocator of KV pages. Every stage indexes its own cache by these numbers.
+"""The one allocator of KV pages and recurrent states. Every stage indexes its own by these numbers.
 
-A full page is known by a hash of its tokens and of all that came before them, so sequences with
-the same beginning share it. It stays known after its last user has gone, until its space is needed.
+Full layers keep a page for all of a sequence, windowed layers only for its last tokens, and
+recurrent layers one state. A full page is known by a hash of its tokens and of all that came before
+them. A state that is left behind at a page's end, a snapshot, is known by the same hash. A
+sequence starts from the last page at which every kind of layer still has what it needs.
 """
 
-import heapq
 from array import array
-from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
+
+from cake.scheduling.pool import Pool
 
 
 @dataclass
 class Table:
-    """One sequence's pages, and the hashes of those that are full."""
+    """What one sequence holds. It holds nothing if it has no `pages`."""
 
+    prompt: int  # the tokens that it began with
     pages: list[int] = field(default_factory=list)
+    window: list[int] = field(default_factory=list)  # in step with `pages`
+    passed: int = 0  # how many of `window` it has let go
+    state: int | None = None
+    source: int | None = None  # the snapshot that its next chunk starts from
+    snapshot: bytes = b""  # the name of its latest, which the next one replaces
     hashes: list[bytes] = field(default_factory=list)
+    published: int = 0  # pages
+    marks: tuple[int, ...] = ()  # the pages at which later prompts are likely to part from it
 
 
 class Pages:
-    def __init__(self, total: int, size: int) -> None:
-        self.total, self.size = total, size
-        self.touched = 0  # how many have ever been used, and so take memory on a CPU
-        self._blank = list(range(total))  # a heap, so that the lowest go first
-        self._idle: OrderedDict[int, None] = OrderedDict()  # known but unused, oldest first
-        self._users = Counter[int]()
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+    def __init__(
+        self, total: int, size: int, window: int = 0, window_pages: int = 0, states: int = 0
+    ) -> None:
+        """`window` is in tokens. `window_pages` must hold it, a step and three pages more."""
+        self.size, self._behind = size, self._count(window - 1, size)
+        self.full, self.windowed, self.states = Pool(total), Pool(window_pages), Pool(states)
+        self._lent: list[int] = []  # snapshots that the step being made will read
 
-    @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    @staticmethod
+    def _count(tokens: int, size: int) -> int:
+        return -(-tokens // size)
 
-    def open(self, table: Table, tokens: list[int]) -> int | None:
-        """Fill an empty table, and return how many tokens are already computed in it.
+    def match(self, table: Table, tokens: list[int], most: int) -> tuple[int, int]:
+        """How many pages of the first `most` tokens the full layers have, and all layers have."""
+        self._hash(table, tokens, most // self.size)
+        names = list(takewhile(self.full.known.__contains__, table.hashes[: most // self.size]))
+        if not (self.windowed.total or self.states.total):
+            return len(names), len(names)
+        usable = run = 0
+        for count, name in enumerate(names, 1):
+            run = run + 1 if name in self.windowed.known else 0
+            if (not self.windowed.total or run >= min(count, self._behind)) and (
+                not self.states.total or name in self.states.known
+            ):
+                usable = count
+        return len(names), usable
 
-        The last token never is, because its logits are wanted. None means that there is no room.
-        """
-        known: dict[bytes, int] = {}
-        last = b""
-        for index in range((len(tokens) - 1) // self.size):
-            if (last := self._hash(last, tokens, index)) not in self._by_hash:
-                break
-            known[last] = self._by_hash[last]
-        shared = sum(page not in self._idle for page in known.values())
-        if -(-len(tokens) // self.size) - shared > self.free:
-            return None
-        table.hashes += known
-        for page in known.values():
-            self._idle.pop(page, None)
-            self._use(table, page)
-        self.grow(table, len(tokens))
-        return len(known) * self.size
+    def fits(self, table: Table, tokens: int, hits: int, step: int) -> bool:
+        """Whether an empty table could start from `hits` pages, and take `step` tokens at once."""
+        names, count = table.hashes[:hits], self._count(tokens, self.size)
+        first = max(0, hits - self._behind)
+        window = min(count - first, self._behind + self._count(step, self.size) + 1)
+        return (
+            self.full.can_give(count, names)
+            and (not self.windowed.total or self.windowed.can_give(window, names[first:]))
+            and (not self.states.total or self.states.can_give(1 + bool(hits), names[-1:]))
+        )
 
-    def grow(self, table: Table, tokens: int) -> bool:
-        """Extend `table` to hold `tokens`, or return False and change nothing."""
-        needed = -(-tokens // self.size) - len(table.pages)
-        if needed > self.free:
+    def open(self, table: Table, common: int, hits: int) -> None:
+        """Start an empty table from what `match` found."""
+        names, table.published = table.hashes[:hits], hits
+        table.pages += map(self.full.share, names)
+        # A template may write the end of a prompt differently once its answer has come.
+        table.marks = common, (table.prompt - self.size // 2) // self.size
+        if self.windowed.total:
+            table.passed = max(0, hits - self._behind)
+            table.window += [0] * table.passed + [*map(self.windowed.share, names[table.passed :])]
+        if self.states.total:
+            table.source = self.states.share(names[-1]) if hits else None
+            table.state = self.states.take()
+
+    def grow(self, table: Table, tokens: int, reach: int) -> bool:
+        """Hold `tokens`, and in windowed layers up to `reach`. False means that nothing changed."""
+        pages = self._count(tokens, self.size) - len(table.pages)
+        window = self.windowed.total and self._count(reach, self.size) - len(table.window)
+        if pages <= 0 and window <= 0:
+            return True
+        if pages > self.full.free or window > self.windowed.free:
             return False
-        for _ in range(needed):
-            self._use(table, heapq.heappop(self._blank) if self._blank else self._evict())
+        table.pages += [self.full.take() for _ in range(pages)]
+        table.window += [self.windowed.take() for _ in range(window)]
         return True
+
+    def slide(self, table: Table, position: int) -> None:
+        """Let go of the windowed pages that no token from the page of `position` on can see."""
+        for index in range(table.passed, position // self.size - self._behind):
+            marked = any(mark - self._behind <= index < mark for mark in table.marks)
+            self.windowed.drop(table.window[index], valuable=marked)
+            table.window[index], table.passed = 0, index + 1
 
     def publish(self, table: Table, tokens: list[int], computed: int) -> None:
         """Offer the full pages among the first `computed` tokens to later sequences."""
-        for index in range(len(table.hashes), computed // self.size):
-            table.hashes.append(self._hash(table.hashes[-1] if index else b"", tokens, index))
-            if self._by_hash.setdefault(table.hashes[-1], page := table.pages[index]) == page:
-                self._hash_of[page] = table.hashes[-1]
+        for index in range(table.published, computed // self.size):
+            self._hash(table, tokens, index + 1)
+            self.full.name(table.pages[index], table.hashes[index])
+            if table.window:
+                self.windowed.name(table.window[index], table.hashes[index])
+            table.published = index + 1
+
+    def cut(self, table: Table, start: int, end: int) -> int:
+        """Where a chunk should end, so that a snapshot can be taken at each mark."""
+        marks = [mark * self.size for mark in table.marks] if self.states.total else []
+        return min([end, *(mark for mark in marks if mark > start)])
+
+    def slots(self, table: Table, start: int) -> tuple[int, int]:
+        """The states that a chunk from `start` reads and writes."""
+        if table.state is None:
+            return 0, 0
+        if table.source is None and start and start % self.size == 0:
+            self._snapshot(table, table.state, start // self.size)
+        source, table.source = table.source, None
+        if source is None:
+            return table.state, table.state
+        self._lent.append(source)
+        return source, table.state
+
+    def end_step(self) -> None:
+        while self._lent:
+            self.states.drop(self._lent.pop())
 
     def release(self, table: Table) -> None:
         """The last pages go first, so that eviction shortens a prefix and does not break it."""
-        table.hashes.clear()
-        while table.pages:
-            self._users[page := table.pages.pop()] -= 1
-            if self._users[page]:
-                continue
-            if page in self._hash_of:
-                self._idle[page] = None
-            else:
-                heapq.heappush(self._blank, page)
+        for page in reversed(table.pages):
+            self.full.drop(page)
+        for page in reversed(table.window[table.passed :]):
+            self.windowed.drop(page)
+        for slot in (table.source, table.state):
+            if slot is not None:
+                self.states.drop(slot)
+        table.pages, table.window, table.passed = [], [], 0
+        table.source, table.state, table.snapshot = None, None, b""
 
-    def _use(self, table: Table, page: int) -> None:
-        table.pages.append(page)
-        self._users[page] += 1
-        self.touched = max(self.touched, page + 1)
+    def _snapshot(self, table: Table, state: int, pages: int) -> None:
+        """Leave the state where it is, and carry on in another slot."""
+        if (name := table.hashes[pages - 1]) in self.states.known:
+            return
+        self.states.forget(table.snapshot)
+        if self.states.free:
+            self.states.name(state, name)
+            table.source, table.state = state, self.states.take()
+            table.snapshot = b"" if pages in table.marks else name
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(page)]
-        return page
-
-    def _hash(self, before: bytes, tokens: list[int], index: int) -> bytes:
-        content = array("i", tokens[index * self.size : (index + 1) * self.size])
-        return blake2b(before + content.tobytes(), digest_size=16).digest()
+    def _hash(self, table: Table, tokens: list[int], pages: int) -> None:
+        for index in range(len(table.hashes), pages):
+            content = array("i", tokens[index * self.size : (index + 1) * self.size]).tobytes()
+            before = table.hashes[-1] if index else b""
+            table.hashes.append(blake2b(before + content, digest_size=16).digest())

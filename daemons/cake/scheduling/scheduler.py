@@ -6,88 +6,89 @@ Preemption, a wrong draft and a new pipeline all lower it.
 
 Every stage runs steps in the order given. So the chunks of a prompt, or of a draft, may follow
 each other down the pipeline, and a page may be shared or reused while steps are still in flight.
+Within one step nothing is reused: sequences are preempted only before it is begun.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
-from cake.scheduling.drafts import Lookup
 from cake.scheduling.pages import Pages, Table
+from cake.scheduling.sequence import Chunk, Sequence, Step
 
-# A CPU multiplies four rows in the time that it takes to read the weights, and eight in half as
-# long again. Drafts fill a step to the first, or for a sequence alone in its step, to the second.
-_FREE_ROWS, _CHEAP_ROWS = 4, 8
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    limit: int  # the most tokens that it may reach
-    stop_ids: frozenset[int] = frozenset()
-    lookup: Lookup | None = None
-    draft: list[int] = field(default_factory=list)  # guesses past `tokens`, all of them in flight
-    computed: int = 0  # which counts the draft
-    epoch: int = 0  # results from an earlier one are void
-    table: Table = field(default_factory=Table)
-    cached: int | None = None  # tokens that it found already computed when it first started
-    finish: str | None = None  # "stop", "length" or "aborted"
-
-    @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
-
-    def rewind(self, computed: int) -> None:
-        self.computed, self.draft, self.epoch = computed, [], self.epoch + 1
+LONGEST_DRAFT = 8  # rows of one sequence in one step
+_OVERTAKING = 4  # how many times shorter a prompt must be to start beside another
 
 
-class Chunk(NamedTuple):
-    sequence: Sequence
-    epoch: int
-    start: int
-    ids: list[int]
-    samples: int  # how many of its last rows choose the token after them
+@dataclass
+class Lane:
+    """The sequences of one priority."""
 
-
-Step = list[Chunk]
+    waiting: deque[Sequence] = field(default_factory=deque)
+    running: list[Sequence] = field(default_factory=list)  # oldest first, and each holds pages
 
 
 class Scheduler:
-    def __init__(self, pages: Pages, stages: int, budget: int) -> None:
-        """`budget` is the most tokens in a step."""
+    def __init__(
+        self,
+        pages: Pages,
+        stages: int,
+        budget: int,
+        longest: int = 0,
+        totals: Counter[str] | None = None,
+    ) -> None:
+        """A step has up to `budget` tokens, or `longest` if it holds up no stream."""
         self.pages, self._stages, self._budget = pages, stages, budget
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first, and each holds pages
+        self._longest = max(longest, budget)
+        self.totals = Counter[str]() if totals is None else totals
+        # A CPU multiplies four rows in the time that it takes to read the weights, and eight in
+        # half as long again. A card, whose steps are longer, multiplies 32.
+        self._free_rows = min(max(4, budget // 16), 32, budget)
+        self._front, self._back = self._lanes = Lane(), Lane()
         self._in_flight: deque[Step] = deque()
         self.admitting = True  # whether waiting sequences may start
+        self.holding = False  # whether the last step was put off for a draft model's guesses
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._front.running + self._back.running
 
     def add(self, sequence: Sequence) -> None:
-        assert 0 < len(sequence.tokens) < sequence.limit <= self.pages.total * self.pages.size
+        assert 0 < len(sequence.tokens) < sequence.limit <= self.pages.full.total * self.pages.size
+        assert not (sequence.guesser and self.pages.states.total)  # a state cannot be taken back
         sequence.rewind(0)
-        sequence.table = Table()
-        self.waiting.append(sequence)
+        sequence.table = Table(sequence.table.prompt)
+        self._lanes[sequence.background].waiting.append(sequence)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         if sequence.finish is None:
-            sequence.finish = reason
-            (self.running if sequence.table.pages else self.waiting).remove(sequence)
+            sequence.finish, lane = reason, self._lanes[sequence.background]
+            (lane.running if sequence.table.pages else lane.waiting).remove(sequence)
             self._release(sequence)
 
     def schedule(self) -> Step:
         """The next step to send, which is empty if there is none for now."""
+        lane = self._front if self._front.running or self._front.waiting else self._back
         # Prompts keep a spare step queued, so that a stage never waits for a slower neighbour's.
-        prompting = any(sequence.gap > 1 for sequence in self.running)
+        prompting, self.holding = any(sequence.gap > 1 for sequence in lane.running), False
         if len(self._in_flight) >= self._stages + prompting:
             return []
         self._make_room()
-        step = [self._advance(sequence, 1) for sequence in self._decoding()]
-        rows = len(step)
-        while rows < self._budget and (sequence := self._next_prompt()):
-            step.append(self._advance(sequence, min(self._budget - rows, sequence.gap)))
-            rows += len(step[-1].ids)
-        if step := self._with_drafts(step, rows) if step else self._drafts_alone():
+        decoding = self._decoding(lane)
+        if decoding and not prompting and self._awaits_guesses(decoding):
+            self.holding = True
+            return []
+        streaming = any(sequence.gap <= 1 for sequence in lane.running)
+        step = self._fill(lane, decoding, self._budget if streaming else self._longest)
+        step = self._with_drafts(step) if step else self._drafts_alone(lane)
+        if lane is self._front and (self._back.running or self._back.waiting):
+            room = max(0, self._free_rows - sum(len(chunk.ids) for chunk in step))
+            step += self._fill(self._back, self._decoding(self._back)[:room], room)
+        self.pages.end_step()
+        if step:
             self._in_flight.append(step)
+            self.totals["steps"] += 1
         return step
 
     def apply(self, tokens: list[int | None]) -> list[Sequence]:
@@ -108,8 +109,10 @@ class Scheduler:
         if token is None:
             return self.finish(sequence, "aborted")
         sequence.tokens.append(token)
-        if sequence.draft and sequence.lookup:
-            sequence.lookup.learn(right := sequence.draft.pop(0) == token)
+        self.totals["generated_tokens"] += 1
+        if sequence.draft and sequence.guesser:
+            sequence.guesser.learn(right := sequence.draft.pop(0) == token)
+            self.totals["accepted_tokens"] += right
             if not right:
                 sequence.rewind(len(sequence.tokens) - 1)
         self._publish(sequence)
@@ -122,72 +125,130 @@ class Scheduler:
         sequence.rewind(0)
 
     def _publish(self, sequence: Sequence) -> None:
-        computed = min(sequence.computed, len(sequence.tokens))
+        computed = min(sequence.computed, sequence.certain)
         self.pages.publish(sequence.table, sequence.tokens, computed)
 
     def _make_room(self) -> None:
-        """Give running sequences pages for their tokens, preempting the youngest if need be."""
-        for sequence in self.running:  # preemption only ever shortens the part still to come
-            while sequence.table.pages and not self.pages.grow(
-                sequence.table, len(sequence.tokens)
-            ):
-                self.waiting.appendleft(self.running.pop())
-                self._release(self.waiting[0])
-
-    def _decoding(self) -> list[Sequence]:
-        """An even share of the decoding sequences, so that every stage has some to work on."""
-        share = -(-sum(sequence.gap <= 1 for sequence in self.running) // self._stages)
-        return [sequence for sequence in self.running if sequence.gap == 1][:share]
-
-    def _next_prompt(self) -> Sequence | None:
+        """Give running sequences pages for their next chunks, and the front lane its turn."""
         for sequence in self.running:
-            if sequence.gap > 1:
-                return sequence
-        full = len(self.running) >= self._stages * self._budget
-        if full or not (self.waiting and self.admitting):
+            while sequence.table.pages and not self._grow(sequence):
+                self._preempt()
+        waiting = self._front.waiting if self.admitting else ()
+        while waiting and self._back.running and not self._room_for(waiting[0]):
+            self._preempt()
+
+    def _grow(self, sequence: Sequence) -> bool:
+        table, known = sequence.table, len(sequence.tokens)
+        if table.window:
+            self._publish(sequence)
+            self.pages.slide(table, min(sequence.computed, sequence.certain - 1))
+        return self.pages.grow(table, known, min(known, sequence.computed + self._longest))
+
+    def _preempt(self) -> None:
+        """Pause the youngest of the lowest priority."""
+        lane = self._back if self._back.running else self._front
+        lane.waiting.appendleft(lane.running.pop())
+        self._release(lane.waiting[0])
+        self.totals["preemptions"] += 1
+
+    def _decoding(self, lane: Lane) -> list[Sequence]:
+        """An even share of the decoding sequences, so that every stage has some to work on."""
+        active = [s for s in lane.running if s.gap <= 1 and len(s.tokens) < s.horizon]
+        share = -(-len(active) // self._stages)
+        return [sequence for sequence in active if sequence.gap == 1][:share]
+
+    def _fill(self, lane: Lane, decoding: list[Sequence], rows: int) -> Step:
+        step, prompts = [self._advance(sequence, 1) for sequence in decoding], self._prompts(lane)
+        rows -= len(step)
+        while rows > 0 and (sequence := next(prompts, None)):
+            step.append(self._advance(sequence, min(rows, sequence.gap)))
+            rows -= len(step[-1].ids)
+        return step
+
+    def _prompts(self, lane: Lane) -> Iterator[Sequence]:
+        """Oldest first, so that later ones find its pages. Every other step, the shortest first."""
+        begun = [sequence for sequence in lane.running if sequence.gap > 1]
+        if begun and self.totals["steps"] % 2:
+            begun += self._start(lane, min(sequence.gap for sequence in begun) // _OVERTAKING)
+            begun.sort(key=lambda sequence: sequence.gap)
+        yield from begun
+        while not any(sequence.gap for sequence in begun) and (begun := self._start(lane)):
+            yield from begun
+
+    def _room_for(self, sequence: Sequence) -> tuple[int, int] | None:
+        """What a waiting sequence would find computed, if it can start."""
+        if len(self._front.running) + len(self._back.running) >= self._stages * self._budget:
             return None
-        sequence = self.waiting[0]
-        if (hits := self.pages.open(sequence.table, sequence.tokens)) is None:
-            return None
-        sequence.computed, sequence.cached = (
-            hits,
-            hits if sequence.cached is None else sequence.cached,
-        )
-        self.running.append(self.waiting.popleft())
-        return sequence
+        table, tokens = sequence.table, sequence.tokens
+        # The last token is always computed, because its logits are wanted.
+        found = self.pages.match(table, tokens, min(sequence.certain - 1, sequence.reusable))
+        return found if self.pages.fits(table, len(tokens), found[1], self._longest) else None
+
+    def _start(self, lane: Lane, longest: float = float("inf")) -> list[Sequence]:
+        """Start the next in line, if there is room and it has few enough tokens to compute."""
+        blocked = not self.admitting or (lane is self._back and self._front.waiting)
+        if blocked or not lane.waiting or not (found := self._room_for(lane.waiting[0])):
+            return []
+        if len(lane.waiting[0].tokens) - (hits := found[1] * self.pages.size) > longest:
+            return []
+        lane.running.append(sequence := lane.waiting.popleft())
+        self.pages.open(sequence.table, *found)
+        sequence.computed = hits
+        self._grow(sequence)
+        if sequence.cached is None:
+            sequence.cached = hits
+            self.totals.update(prompt_tokens=sequence.table.prompt, cached_tokens=hits)
+        return [sequence]
 
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
-        start, sequence.computed = sequence.computed, sequence.computed + count
+        start, table = sequence.computed, sequence.table
+        slots = self.pages.slots(table, start)
+        sequence.computed = self.pages.cut(table, start, start + count)
         self._publish(sequence)
-        ids = sequence.tokens[start : start + count]
-        return Chunk(sequence, sequence.epoch, start, ids, int(sequence.gap == 0))
+        ids = sequence.tokens[start : sequence.computed]
+        return Chunk(sequence, sequence.epoch, start, ids, int(sequence.gap == 0), slots)
 
-    def _with_drafts(self, step: Step, rows: int) -> Step:
-        """Spend the rows that cost little on guesses."""
-        room = min(_CHEAP_ROWS if len(step) == 1 else _FREE_ROWS, self._budget) - rows
+    def _draft_rows(self, sequences: int) -> int:
+        """Drafts fill a step to the free rows, or for a sequence alone in it, a little further."""
+        return min(LONGEST_DRAFT, self._budget) if sequences == 1 else self._free_rows
+
+    def _awaits_guesses(self, decoding: list[Sequence]) -> bool:
+        each = min(self._draft_rows(len(decoding)) // len(decoding), LONGEST_DRAFT) - 1
+        if each <= 0:
+            return False
+        ready = [
+            s.guesser.prepare(s.tokens, min(each, s.limit - 1 - len(s.tokens)))
+            for s in decoding
+            if s.guesser
+        ]
+        return not all(ready)
+
+    def _with_drafts(self, step: Step) -> Step:
+        room = self._draft_rows(len(step)) - sum(len(chunk.ids) for chunk in step)
         for index, chunk in enumerate(step):
-            if room > 0 and chunk.samples and (guess := self._draft(chunk.sequence, room)):
+            most = min(room, LONGEST_DRAFT - 1)
+            if room > 0 and chunk.samples and (guess := self._draft(chunk.sequence, most)):
                 step[index] = chunk._replace(ids=chunk.ids + guess, samples=1 + len(guess))
                 room -= len(guess)
         return step
 
-    def _drafts_alone(self) -> Step:
+    def _drafts_alone(self, lane: Lane) -> Step:
         """Give an idle stage the guesses that follow those still being checked."""
-        for sequence in self.running if len(self._in_flight) < self._stages else ():
-            start = sequence.computed
-            if sequence.gap <= 0 and (
-                guess := self._draft(sequence, min(_CHEAP_ROWS, self._budget), sure=True)
-            ):
+        for sequence in lane.running if len(self._in_flight) < self._stages else ():
+            start, most = sequence.computed, self._draft_rows(1)
+            if sequence.gap <= 0 and (guess := self._draft(sequence, most, sure=True)):
                 return [Chunk(sequence, sequence.epoch, start, guess, len(guess))]
         return []
 
     def _draft(self, sequence: Sequence, most: int, sure: bool = False) -> list[int]:
         most = min(most, sequence.limit - 1 - sequence.computed)
-        if not sequence.lookup or most <= 0:
+        if not sequence.guesser or most <= 0:
             return []
-        guess = sequence.lookup.propose(sequence.tokens, sequence.draft, most, sure)
-        if not self.pages.grow(sequence.table, sequence.computed + len(guess)):
+        guess = sequence.guesser.propose(sequence.tokens, sequence.draft, most, sure)
+        end = sequence.computed + len(guess)
+        if not guess or not self.pages.grow(sequence.table, end, end):
             return []
         sequence.draft += guess
-        sequence.computed += len(guess)
+        sequence.computed = end
+        self.totals["drafted_tokens"] += len(guess)
         return guess

@@ -47,6 +47,7 @@ class Assign(Message):
     states: Count = 0  # slots of each recurrent layer
     cpus: tuple[Count, ...] = ()
     pin: bool = False
+    tenant: str = ""  # the model whose CPUs they are
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Load(Message):
 class Loaded(Message):
     """The stage can take steps. Its notes are for `status`."""
 
-    notes: tuple[str, ...] = ()
+    backend: str
+    notes: tuple[str, ...]
 
 
 # The ring. Its links belong to one pipeline, so a replaced pipeline's results go nowhere.
@@ -132,6 +134,7 @@ class Step(Message):
     spans: tuple[Span, ...]
     inputs: bytes  # little-endian: int32 token ids for the first stage, then float32 hidden rows
     times: tuple[float, ...] = ()  # seconds, for each stage passed: computing, then its link
+    spoiled: tuple[tuple[Count, Count], ...] = ()  # a span, and the stage where it first overflowed
 
 
 @dataclass(frozen=True)
@@ -154,3 +157,4 @@ class Sampled(Message):
     tokens: tuple[Count | None, ...]  # None where the logits were not numbers
     scores: tuple[Score, ...] = ()  # for spans that want them: the given tokens', then the samples'
     times: tuple[float, ...] = ()
+    spoiled: tuple[tuple[Count, Count], ...] = ()

@@ -13,7 +13,7 @@ from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, race
 from cake.wire.messages import Failure, Progress, Ready
-from cake.wire.stages import Assign, Load, Piece
+from cake.wire.stages import Assign, Load, Loaded, Piece
 from cake.worker.cache import CacheError
 from cake.worker.processes import Processes, StageProcess
 from cake.worker.store import Store
@@ -66,7 +66,7 @@ class Assignment:
 
     async def _run_stage(self, load: Load, processes: Processes) -> None:
         try:
-            async with processes.take() as self.process:
+            async with processes.take(load.assignment) as self.process:
                 await self.process.link.send(load)
                 await race(partial(self._relay, self.process, processes), self._until_hung_up)
         finally:
@@ -87,10 +87,10 @@ class Assignment:
     async def _relay(self, stage: StageProcess, processes: Processes) -> None:
         await processes.keep_spare()  # now, so that its imports do not slow the first request
         await self._tell(Progress("loading", 0, 0))
-        while isinstance(message := await stage.link.receive(Progress, Ready), Progress):
+        while isinstance(message := await stage.link.receive(Progress, Loaded), Progress):
             await self._tell(message)
         await self._tell(replace(self._progress, phase="ready"))
-        await self._link.send(Ready())
+        await self._link.send(message)
         await stage.link.receive()  # only a failure can come
 
     async def _until_hung_up(self) -> None:

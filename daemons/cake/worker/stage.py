@@ -5,8 +5,11 @@ switches a token. The supervisor, not this process, keeps up the heartbeat.
 """
 
 import importlib
+import math
 import socket
+import struct
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -20,9 +23,12 @@ from cake.service.children import exit_with_parent
 from cake.service.logs import log, start_logging
 from cake.service.tasks import background
 from cake.wire.messages import SILENCE_SECONDS, Failure, Measure, Progress, Ready
-from cake.wire.stages import Load, Route, Step
+from cake.wire.stages import Load, Masks, Route, Sampled, Step
 from cake.worker.compute import Runner
+from cake.worker.threads import Threads, sharing_cpus
 from cake.worker.timing import measure
+
+_LEAST_ROUND_TRIP = struct.Struct("148xI")  # microseconds, in Linux's tcp_info
 
 
 class CutOffError(Exception):
@@ -32,9 +38,12 @@ class CutOffError(Exception):
 class RingStage:
     """Takes steps from whichever link brings them, and sends results where Route said to."""
 
-    def __init__(self, runner: Runner, identity: Identity) -> None:
-        self._runner, self._identity = runner, identity
+    def __init__(self, runner: Runner, identity: Identity, threads: Threads) -> None:
+        self._runner, self._identity, self._threads = runner, identity, threads
         self._output: Link | None = None
+        self._link_seconds = 0.0  # for the step before
+        # No more wait here than there are steps in flight.
+        self._masks_in, self._masks = trio.open_memory_channel[Masks](math.inf)
 
     async def serve(self, door: socket.socket) -> None:
         async with background() as self._nursery:
@@ -48,12 +57,40 @@ class RingStage:
         with connection, suppress(LinkError):
             link = await accept(trio.SocketStream(connection), self._identity)
             while True:
-                message: Route | Step = await link.receive(Route, Step)
+                message: Route | Step | Masks = await link.receive(Route, Step, Masks)
                 if isinstance(message, Route):
                     self._output = await self._reach(message) if message.addresses else link
                     await link.send(Ready())
+                elif isinstance(message, Masks):
+                    self._masks_in.send_nowait(message)
                 elif self._output:
-                    await self._output.send(self._runner.run(message))
+                    await self._pass_on(await self._run(message, link), self._output)
+
+    async def _run(self, step: Step, source: Link) -> Step | Sampled:
+        await self._threads.before_step()
+        runner, began = self._runner, time.perf_counter()
+        out = runner.compute(step)
+        if not runner.is_last:
+            rows, spoiled = runner.export(step.spans, out)
+            blamed = dict.fromkeys(spoiled, len(step.times) // 2) | dict(step.spoiled)
+            return Step(step.spans, rows, self._times(step, began), tuple(blamed.items()))
+        masks = Masks(())
+        if any(span.masked for span in step.spans):
+            alone = source is self._output
+            masks = await (source.receive(Masks) if alone else self._masks.receive())
+        chosen = runner.choose(step.spans, out, masks.rows)
+        return Sampled(*chosen, self._times(step, began), step.spoiled)
+
+    def _times(self, step: Step, began: float) -> tuple[float, ...]:
+        return *step.times, time.perf_counter() - began, self._link_seconds
+
+    async def _pass_on(self, result: Step | Sampled, link: Link) -> None:
+        """Two machines share no clock, so a link takes this long and half its round trip."""
+        began = time.perf_counter()
+        await link.send(result)
+        sending = time.perf_counter() - began
+        info = link.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
+        self._link_seconds = sending + _LEAST_ROUND_TRIP.unpack(info)[0] / 2e6
 
     async def _reach(self, route: Route) -> Link:
         attempt = partial(dial, identity=self._identity, stage=route.stage)
@@ -98,11 +135,12 @@ async def _work(supervisor: Link, door: socket.socket) -> None:
     def tell(progress: Progress) -> None:
         trio.from_thread.run(supervisor.send, progress)
 
-    runner = await trio.to_thread.run_sync(Runner, job.assignment, tell)
-    runner.warm_up()
-    stage = RingStage(runner, Identity(job.identity))
-    await supervisor.send(Ready())
-    return await stage.serve(door)
+    async with sharing_cpus(job.assignment.device) as threads:
+        runner = await trio.to_thread.run_sync(Runner, job.assignment, tell)
+        loaded = runner.warm_up()
+        stage = RingStage(runner, Identity(job.identity), threads)
+        await supervisor.send(loaded)
+        return await stage.serve(door)
 
 
 async def _main(link: int, door: int) -> None:

@@ -1,0 +1,136 @@
+"""Guesses from a draft model, which is a request to that model's own engine.
+
+It samples with the settings and the noise of the request that it guesses for, so the two agree as
+often as their distributions allow. It runs only when asked, a few tokens ahead, and a request
+carries on without it whenever it is slow, full or gone.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+
+import trio
+
+from cake.api.errors import ApiError
+from cake.api.serving import Request
+from cake.checkpoint.spec import CheckpointError
+from cake.master.engine import Engine
+from cake.master.generation import Generation
+from cake.scheduling.drafts import Lookup, Pace
+from cake.scheduling.sequence import Sequence
+from cake.text.prompts import Prompts
+
+_FURTHEST = 32  # tokens ahead
+_BEHIND = 256  # tokens, from which it is not waited for
+_PATIENCE = 3  # times the step that it would hold up
+_AGREEMENT = 0.99
+_LIKELY_COST = 0.1  # of a guess, until it has been timed
+
+
+class Pair(NamedTuple):
+    target: Engine
+    helper: Engine
+    vocabulary: int  # the ids that both have, since models pad their tables differently
+
+
+def check_vocabularies(target: Prompts, helper: Prompts, name: str) -> None:
+    """A few ids may differ, as a family adds markers over time. They only spoil a guess."""
+    ours, theirs = ({n: t for t, n in p.decoder.get_vocab().items()} for p in (target, helper))
+    shared = ours.keys() & theirs.keys()
+    same = sum(ours[token] == theirs[token] for token in shared)
+    if same < _AGREEMENT * max(len(ours), len(theirs)):
+        raise CheckpointError(
+            f"--draft {name} has another vocabulary: only {same} of this model's {len(ours)} "
+            "tokens have the same id there; choose a smaller model of the same family"
+        )
+
+
+@contextmanager
+def following(pair: Pair, request: Request) -> Iterator["Follower"]:
+    with ExitStack() as stack:
+        yield Follower(pair, request, stack)
+
+
+class Follower:
+    """Text that clearly repeats is still looked up, since that is free."""
+
+    def __init__(self, pair: Pair, request: Request, stack: ExitStack) -> None:
+        self._target, self._helper, self._vocabulary = pair
+        self._request, self._stack, self._checked = request, stack, 0
+        self._lookup, self._pace = Lookup(), Pace()
+        self._generation: Generation | None = None
+        self._asked = self._wanted = 0  # at which length, and for how many guesses
+        self._deadline, self._by_model = 0.0, False
+
+    def prepare(self, tokens: list[int], most: int) -> bool:
+        if self._asked != len(tokens):
+            self._asked, self._wanted = len(tokens), 0
+            if not self._lookup.propose(tokens, [], most, sure=True):
+                self._wanted = self._pace.length(len(tokens), most, self._cost())
+            self._deadline = trio.current_time() + _PATIENCE * (self._target.step_seconds or 0.1)
+        if not (own := self._wanted and self._run_to(tokens, len(tokens) + self._wanted)):
+            return True
+        behind = own.gap > _BEHIND or trio.current_time() > self._deadline
+        return len(own.tokens) >= own.horizon or behind
+
+    def propose(self, tokens: list[int], draft: list[int], most: int, sure: bool) -> list[int]:
+        if not draft:
+            self._by_model = not sure and self._asked == len(tokens) and bool(self._wanted)
+            if self._by_model and (own := self._run_to(tokens, len(tokens) + self._wanted)):
+                return self._guesses(own, tokens)[: min(most, self._wanted)]
+            self._by_model = False
+        if not self._by_model:
+            return self._lookup.propose(tokens, draft, most, sure)
+        return self._further(tokens, draft, min(most, self._wanted + 1))
+
+    def learn(self, right: bool) -> None:
+        (self._pace if self._by_model else self._lookup).learn(right)
+
+    def _further(self, tokens: list[int], draft: list[int], count: int) -> list[int]:
+        """For an idle stage, if the guesses in flight will probably all be right."""
+        if self._pace.chance ** (len(draft) + 1) < 0.5 or len(draft) + count > _FURTHEST:
+            return []
+        own = self._run_to(tokens, len(tokens) + len(draft) + count)
+        guesses = self._guesses(own, tokens) if own else []
+        ready = len(guesses) >= len(draft) + count and guesses[: len(draft)] == draft
+        return guesses[len(draft) :][:count] if ready else []
+
+    def _guesses(self, own: Sequence, tokens: list[int]) -> list[int]:
+        return list(takewhile(self._vocabulary.__gt__, own.tokens[len(tokens) :]))
+
+    def _cost(self) -> float:
+        ours, theirs = self._helper.step_seconds, self._target.step_seconds
+        return ours / theirs if ours and theirs else _LIKELY_COST
+
+    def _run_to(self, tokens: list[int], horizon: int) -> Sequence | None:
+        if horizon >= self._helper.context:
+            return None
+        if max(tokens[self._checked :], default=0) >= self._vocabulary:
+            return None
+        self._checked = len(tokens)
+        if not self._generation:
+            self._open()
+        if not self._generation or self._generation.sequence.finish:
+            return None
+        own = self._generation.sequence
+        if (own.settled, own.horizon) != (len(tokens), horizon):
+            own.follow(tokens, horizon)
+            self._helper.changes.announce()
+        return own
+
+    def _open(self) -> None:
+        """Its tokens wake the target's engine, where a client's would wake the client."""
+        request = replace(
+            self._request,
+            max_tokens=self._helper.context,
+            stop_ids=frozenset(),
+            logprobs=None,
+            prompt_logprobs=False,
+            logit_bias={},
+            grammar=None,
+        )
+        with suppress(ApiError):
+            self._generation = self._stack.enter_context(self._helper.generate(request))
+            self._generation.changes = self._target.changes
