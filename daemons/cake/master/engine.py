@@ -211,13 +211,16 @@ class Engine:
                     self._fail(generation, 500, reason)
 
     def _hand_over(self) -> None:
-        now = trio.current_time()
         for generation in self._fresh:
-            (before, then), length = generation.timed, len(generation.sequence.tokens)
-            if length > before == len(generation.request.prompt):
-                self.first_token.add(now - then)
-            elif length > before:
-                self.between_tokens.add((now - then) / (length - before), length - before)
-            generation.timed = length, now
+            if not generation.request.background:
+                self._time(generation, trio.current_time())
             generation.changes.announce()
         self._fresh.clear()
+
+    def _time(self, generation: Generation, now: float) -> None:
+        (before, then), length = generation.timed, len(generation.sequence.tokens)
+        if length > before == len(generation.request.prompt):
+            self.first_token.add(now - then)
+        elif length > before:
+            self.between_tokens.add((now - then) / (length - before), length - before)
+        generation.timed = length, now
