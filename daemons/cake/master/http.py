@@ -28,15 +28,20 @@ from cake.service.settings import UsageError, read_text
 from cake.service.tasks import race
 
 
+def kept_secret(path: Path) -> str:
+    """Made the first time that it is asked for."""
+    if not (path.exists() and read_text(path).strip()):
+        write_atomically(path, f"{new_key()}\n".encode())
+    return read_text(path).strip()
+
+
 def api_key(address: Address, state: Path) -> str | None:
     """Beyond loopback there is always a key. If none is given, one is made and kept."""
     if (key := read_secret("CAKE_API_KEY")) or address.is_loopback:
         return key
     path = state / "api-key"
-    if not path.exists():
-        write_atomically(path, f"{new_key()}\n".encode())
     log.info("the API needs the key in this file", path=str(path))
-    return read_text(path).strip() or new_key()
+    return kept_secret(path)
 
 
 def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
