@@ -39,6 +39,7 @@ class Wish:
     kv_tokens: int | None = None
     pins: tuple[Pin, ...] = ()  # which cover every layer once, if there are any
     smaller: Mapping[str, Demand] = field(default_factory=dict)  # by the option that gives it
+    draft: Demand | None = None  # a model for which a default pool leaves room
 
     def pool(self, context: int) -> int:
         return -(-(self.kv_tokens or context) // self.page) * self.page
@@ -158,7 +159,12 @@ def _default_pool(
                 tight or (slot.device == "cpu" and kv > min(slot.memory, slot.pool_memory) / 4)
             ):
                 return True
-        return False
+        return not has_room_for_draft(remaining([stage.slot for stage in stages], sized))
+
+    def has_room_for_draft(left: list[Slot]) -> bool:
+        if not (draft := wish.draft):
+            return True
+        return fits(Job(draft, range(len(draft.layers)), min(context, draft.context)), left)
 
     most = _CONTEXTS_IN_POOL * context // wish.page
     return max(context, bisect_left(range(1, most + 1), True, key=too_large) * wish.page)

@@ -7,7 +7,8 @@ engine recomputing whatever requests are open.
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ import trio
 from cake.api.errors import ApiError
 from cake.api.serving import Card, Request, Tokens
 from cake.checkpoint.catalog import Checkpoint, open_checkpoint
+from cake.checkpoint.quantize import quantized
+from cake.checkpoint.spec import CheckpointError
 from cake.cluster.costs import Placed
-from cake.cluster.placement import Plan, ShortfallError
-from cake.cluster.standing import Standing
+from cake.cluster.placement import Plan, PlanError, ShortfallError
+from cake.master.choosing import Chooser
 from cake.master.cpus import CpusBusyError
+from cake.master.drafting import Pair, check_pair, following
 from cake.master.engine import Engine
-from cake.master.node import Node
 from cake.master.nodes import Nodes
 from cake.master.pipeline import Pipeline, StageError
 from cake.master.planner import Planner
@@ -64,7 +67,8 @@ class Deployment:
         self._coming: Pipeline | None = None  # while its weights are fetched
         self._prompts: Prompts | None = None
         self._card: Card | None = None
-        self._standing, self._failures = Standing(), 0
+        self._chooser, self._failures = Chooser(self._nodes, lambda: shared.taken(self.id)), 0
+        self._draft: Deployment | None = None
 
     def problem(self) -> str | None:
         if self.state in ("ready", "moving") and not self.closing:
@@ -77,6 +81,11 @@ class Deployment:
         """Whether waiting a moment longer is unlikely to help."""
         retrying = self.state == "failed" and 0 < self._failures < _QUICK_RETRIES
         return self.closing or (self.state in ("failed", "waiting for capacity") and not retrying)
+
+    def placed(self) -> list[Placed]:
+        """The stages that it holds or is moving to, with its draft model's."""
+        own = [stage for plan in self.plans for stage in plan.stages]
+        return own + (self._draft.placed() if self._draft else [])
 
     def card(self) -> Card:
         if self.closing or self.state not in _ANSWERING or not self._card:
@@ -98,6 +107,7 @@ class Deployment:
             "predicted": plan and vars(plan.prediction),
             "stages": [stage.status() for stage in self._pipeline.stages] if self._pipeline else [],
             "moving_to": [stage.status() for stage in self._coming.stages] if self._coming else [],
+            "draft": self._draft and self._draft.status(),
             **self.engine.status(),
         }
 
@@ -107,6 +117,7 @@ class Deployment:
         elif state != self.state:
             log.info(f"model {state}", model=self.id)
         self.state, self.error = state, error
+        self._nodes.changes.announce()
         if state not in _ANSWERING:
             self.engine.fail_all(str(self.problem()))
 
@@ -136,8 +147,7 @@ class Deployment:
         """Returns if the files change. Raises CheckpointError or PlanError if nothing would do."""
         self.state, self._prompts = "reading", None
         checkpoint, folder = await self.read()
-        if self.wanted.draft == "ngram":
-            self.engine.guessers = lambda _: nullcontext(Lookup())
+        await self._choose_drafts(checkpoint, folder)
         async with background() as nursery:
             nursery.start_soon(self._read_tokenizer, folder)
             async with self.planning(checkpoint) as planner:
@@ -145,12 +155,38 @@ class Deployment:
                     self.plans = [await self._find_plan(planner)]
                     await self._serve(checkpoint, planner)
 
+    async def _choose_drafts(self, checkpoint: Checkpoint, folder: Path) -> None:
+        self._draft, self.engine.guessers = None, None
+        if self.wanted.draft == "ngram" and not checkpoint.spec.recurrence:
+            self.engine.guessers = lambda _: nullcontext(Lookup())
+        if (source := self.wanted.draft) in ("ngram", "off"):
+            return
+
+        def taken(_: str) -> list[Placed]:
+            return [*self._shared.taken(self.id), *(s for plan in self.plans for s in plan.stages)]
+
+        own = {"id": f"draft for {self.id}", "source": source, "draft": "off", "tenant": self.id}
+        wanted = Wanted.model_validate(self.wanted.model_dump(include={"cpus", "pin"}) | own)
+        self._draft = draft = Deployment(wanted, replace(self._shared, taken=taken))
+        small = await draft.read()
+        vocabulary = await trio.to_thread.run_sync(check_pair, source, (checkpoint, folder), small)
+        if any(quantized(name, t, "q8_0") != t for name, t in small[0].tensors.items()):
+            draft.wanted = wanted.model_copy(update={"quantize": "q8_0"})  # guesses need only speed
+        self.engine.guessers = partial(following, Pair(self.engine, draft.engine, vocabulary))
+
+    async def _run_draft(self, draft: "Deployment") -> None:
+        """It lasts as long as one pipeline, so the next plan has the first pick of memory."""
+        try:
+            while True:
+                await draft.run()
+        except (CheckpointError, PlanError) as error:
+            draft.enter("failed", str(error))
+        finally:
+            draft.plans = []
+
     async def _read_tokenizer(self, folder: Path) -> None:
         self._prompts = await trio.to_thread.run_sync(Prompts, folder, abandon_on_cancel=True)
         self._nodes.changes.announce()
-
-    def _trusted(self) -> list[Node]:
-        return [n for n in self._nodes.up() if self._standing.is_good(n.key, trio.current_time())]
 
     async def _find_plan(self, planner: Planner) -> Plan:
         if self.state == "moving" and self.plans[-1].nodes <= {n.key for n in self._nodes.up()}:
@@ -171,12 +207,7 @@ class Deployment:
                 self.enter(f"waiting for {lack}", str(error))
 
     def _plan_now(self, planner: Planner) -> Plan:
-        """Does without nodes that keep failing or flapping, if the others are enough."""
-        layout, now = self._shared.state.layout(self.wanted), trio.current_time()
-        with suppress(ShortfallError):
-            steady = [n for n in self._trusted() if not (self.has_served and n.is_flapping(now))]
-            return planner.plan_near(steady, layout)
-        return planner.plan_near(self._nodes.up(), layout)
+        return self._chooser.plan(planner, self._shared.state.layout(self.wanted), self.has_served)
 
     async def _serve(self, checkpoint: Checkpoint, planner: Planner) -> None:
         plan = self.plans[0]
@@ -190,7 +221,12 @@ class Deployment:
         if self.state not in _ANSWERING:
             self.enter("loading", self.error if self.state == "failed" else None)
         try:
-            async with self._pipeline.open() as ring:
+            async with self._pipeline.open() as ring, background() as nursery:
+                if draft := self._draft:
+                    nursery.start_soon(self._run_draft, draft)
+                    await self._nodes.changes.until(
+                        lambda: self.has_served or not draft.problem() or draft.error
+                    )
                 await self._become_ready(checkpoint, plan)
                 await race(
                     lambda: self.engine.serve(ring, plan),
@@ -222,7 +258,7 @@ class Deployment:
         self.enter("recovering" if quick else "failed", str(error))
         await trio.sleep(0.1)  # a dead worker's session ends, and the blame is then plain
         if all(stage.node.session == stage.session for stage in pipeline.stages):
-            self._standing.blame(error.node, trio.current_time(), error.lasting)
+            self._chooser.standing.blame(error.node, trio.current_time(), error.lasting)
         if not quick:
             await trio.sleep(min(2 ** min(self._failures, 8) / 2, 30))
 
@@ -236,32 +272,17 @@ class Deployment:
 
     async def _until_bettered(self, checkpoint: Checkpoint, planner: Planner) -> None:
         """Return once the workers hold the weights for a clearly better plan."""
-        current = self.plans[0]
-        considered: object = None
+        current, self._chooser.considered = self.plans[0], None
         while True:
-            await trio.sleep(1)
-            now = trio.current_time()
-            nodes = [n for n in self._trusted() if n.stable_at <= now or n.key in current.nodes]
-            situation = (
-                [(node.key, node.session) for node in nodes],
-                list(self._shared.taken(self.id)),
-            )
-            if situation == considered or not current.nodes <= {node.key for node in nodes}:
-                continue
-            considered = situation
-            await planner.measure(nodes)
+            self.plans = [current, better := await self._chooser.better(planner, current)]
+            log.info("preparing a better plan", model=self.id)
+            self._coming = Pipeline(self.id, checkpoint, better, planner.dtype, self._nodes)
             try:
-                if planner.improves(better := planner.plan(nodes), current):
-                    self.plans = [current, better]
-                    log.info("preparing a better plan", model=self.id)
-                    self._coming = Pipeline(self.id, checkpoint, better, planner.dtype, self._nodes)
-                    await self._coming.fetch()
-                    return self.enter("moving")
+                await self._coming.fetch()
+                return self.enter("moving")
             except StageError as error:
                 log.warning("staying with the plan", model=self.id, error=str(error))
-                self._standing.blame(error.node, trio.current_time(), lasting=True)
+                self._chooser.standing.blame(error.node, trio.current_time(), lasting=True)
                 self.plans = [current]
-            except ShortfallError:
-                pass  # memory has been taken from under the running plan, which is left alone
             finally:
                 self._coming = None

@@ -9,18 +9,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 import trio
+from tokenizers import Tokenizer
 
 from cake.api.errors import ApiError
 from cake.api.serving import Request
+from cake.checkpoint.catalog import Checkpoint
 from cake.checkpoint.spec import CheckpointError
 from cake.master.engine import Engine
 from cake.master.generation import Generation
 from cake.scheduling.drafts import Lookup, Pace
 from cake.scheduling.sequence import Sequence
-from cake.text.prompts import Prompts
 
 _FURTHEST = 32  # tokens ahead
 _BEHIND = 256  # tokens, from which it is not waited for
@@ -35,16 +37,22 @@ class Pair(NamedTuple):
     vocabulary: int  # the ids that both have, since models pad their tables differently
 
 
-def check_vocabularies(target: Prompts, helper: Prompts, name: str) -> None:
-    """A few ids may differ, as a family adds markers over time. They only spoil a guess."""
-    ours, theirs = ({n: t for t, n in p.decoder.get_vocab().items()} for p in (target, helper))
-    shared = ours.keys() & theirs.keys()
-    same = sum(ours[token] == theirs[token] for token in shared)
-    if same < _AGREEMENT * max(len(ours), len(theirs)):
+def check_pair(name: str, target: tuple[Checkpoint, Path], helper: tuple[Checkpoint, Path]) -> int:
+    """Returns the vocabulary that they share. A few ids may differ, which only spoils a guess."""
+    if target[0].spec.recurrence or helper[0].spec.recurrence:
         raise CheckpointError(
-            f"--draft {name} has another vocabulary: only {same} of this model's {len(ours)} "
-            "tokens have the same id there; choose a smaller model of the same family"
+            f"--draft {name} cannot be used: a model with recurrent layers cannot take a guess back"
         )
+    ours, theirs = (
+        Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+        for _, folder in (target, helper)
+    )
+    if (same := len(ours.items() & theirs.items())) < _AGREEMENT * max(len(ours), len(theirs)):
+        raise CheckpointError(
+            f"--draft {name} has another vocabulary: {same} of its {len(theirs)} tokens have the "
+            f"same id among this model's {len(ours)}; choose a smaller model of the same family"
+        )
+    return min(target[0].spec.vocabulary, helper[0].spec.vocabulary)
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+"""Which plan a model should take now, and when a better one has become possible."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+import trio
+
+from cake.cluster.costs import Placed
+from cake.cluster.placement import Plan, ShortfallError
+from cake.cluster.standing import Standing
+from cake.master.node import Node
+from cake.master.nodes import Nodes
+from cake.master.planner import Planner
+from cake.master.state import Where
+
+
+class Chooser:
+    def __init__(self, nodes: Nodes, taken: Callable[[], Iterable[Placed]]) -> None:
+        """`taken` gives the other models' stages."""
+        self._nodes, self._taken, self.standing = nodes, taken, Standing()
+        self.considered: object = None  # the nodes and stages when it last looked for better
+
+    def _trusted(self) -> list[Node]:
+        return [n for n in self._nodes.up() if self.standing.is_good(n.key, trio.current_time())]
+
+    def plan(self, planner: Planner, layout: Sequence[Where], wary: bool) -> Plan:
+        """Does without nodes that keep failing, or if `wary` flapping, if the others are enough."""
+        with suppress(ShortfallError):
+            now = trio.current_time()
+            steady = [node for node in self._trusted() if not (wary and node.is_flapping(now))]
+            return planner.plan_near(steady, layout)
+        return planner.plan_near(self._nodes.up(), layout)
+
+    async def better(self, planner: Planner, current: Plan) -> Plan:
+        """Waits for as long as there is none."""
+        while True:
+            await trio.sleep(1)
+            now = trio.current_time()
+            nodes = [n for n in self._trusted() if n.stable_at <= now or n.key in current.nodes]
+            situation = [(node.key, node.session) for node in nodes], list(self._taken())
+            if situation == self.considered or not current.nodes <= {node.key for node in nodes}:
+                continue
+            self.considered = situation
+            await planner.measure(nodes)
+            # If memory has been taken from under the running plan, it is left alone.
+            with suppress(ShortfallError):
+                if planner.improves(plan := planner.plan(nodes), current):
+                    return plan
