@@ -70,6 +70,7 @@ class Planner:
         checkpoint: Checkpoint,
         nodes: Nodes,
         taken: Callable[[], Iterable[Placed]],
+        draft: Checkpoint | None = None,
     ) -> None:
         """`taken` gives the other models' stages. Raises PlanError if no cluster would do."""
         self._wanted, self._nodes, self._taken = wanted, nodes, taken
@@ -82,8 +83,9 @@ class Planner:
             )
             for choice in ("q8_0", "q4_0")
         }
+        guesser = demand_of(draft.spec, draft.tensors, "bfloat16") if draft else None
         self._wish = Wish(
-            wanted.strategy, PAGE_TOKENS, wanted.context, wanted.kv_tokens, (), smaller
+            wanted.strategy, PAGE_TOKENS, wanted.context, wanted.kv_tokens, (), smaller, guesser
         )
         contexts(self._demand, self._wish)
         self._workers = read_topology(wanted.topology_text)
