@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import yaml
@@ -15,6 +15,7 @@ from cake.cluster.placement import Pin, PlanError
 _NOTES = ("description", "vram_bytes", "tflops", "backend", "hostname", "os")
 _MOST_LAYERS = 10_000
 _MOST_TEXT = 1 << 20
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LAYERS = re.compile(r"model\.(?:language_model\.)?layers\.([0-9]{1,99})(?:-([0-9]{1,99}))?")
 
 
@@ -40,6 +41,8 @@ def _mapping(node: yaml.Node, what: str) -> dict[str, yaml.Node]:
 def _text(node: yaml.Node, what: str) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise PlanError(f"{what} must be plain text, on line {node.start_mark.line + 1}")
+    if _SURROGATE.search(node.value):
+        raise PlanError(f"{what} has a bad escape, on line {node.start_mark.line + 1}")
     return "" if node.tag.endswith(":null") else str(node.value).strip()
 
 
@@ -76,15 +79,19 @@ def parse(text: str) -> list[Worker]:
         raise PlanError("the topology is over the limit of 1 MiB")
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         raise PlanError(f"the topology is not valid YAML: {' '.join(str(error).split())}") from None
     if root is None:
         raise PlanError("the topology is empty; one that names no worker is written {}")
-    workers = [_worker(*entry) for entry in _mapping(root, "the topology").items()]
-    claims = sorted((run.start, run.stop, text, w.name) for w in workers for text, run in w.layers)
-    for (_, end, earlier, first), (start, _, later, second) in pairwise(claims):
-        if start < end:
-            raise PlanError(f"{later!r} of {second!r} overlaps {earlier!r} of {first!r}")
+    workers, owners = [], dict[int, str]()
+    for entry in _mapping(root, "the topology").items():
+        workers.append(worker := _worker(*entry))
+        # Checked at once, since YAML's aliases can repeat a long list any number of times.
+        for written, run in worker.layers:
+            claim = f"{written!r} of {worker.name!r}"
+            if earlier := next((owners[layer] for layer in run if layer in owners), None):
+                raise PlanError(f"{claim} overlaps {earlier}")
+            owners |= dict.fromkeys(run, claim)
     return workers
 
 
