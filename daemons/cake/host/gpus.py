@@ -1,42 +1,96 @@
-"""NVIDIA cards, through NVML, which starts no CUDA context."""
+"""NVIDIA cards, through NVML, which starts no CUDA context. Any one of its calls can fail.
 
+Run as a module, it prints a Survey as JSON. A fresh process sees what a new stage would see, which
+after a driver's change is not what a running one sees, and a call that hangs can be killed.
+"""
+
+import json
 import os
-import re
-from dataclasses import dataclass
-from importlib import util
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import pynvml
+
+PCI = Path("/sys/bus/pci/devices")
 
 
 @dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, as nvidia-smi shows it. CUDA orders cards differently, so it gets `uuid`.
-    uuid: str
+    uuid: str  # empty if the card does not answer
     name: str
+    capability: tuple[int, int] | None = None
 
 
-def detect_gpus() -> list[Gpu]:
+@dataclass(frozen=True)
+class Survey:
+    present: bool  # whether the machine has a card, usable or not
+    driver: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    error: str | None = None  # NVML's own words
+
+
+@dataclass(frozen=True)
+class Reading:
+    free: int | None  # None if the card shares the machine's memory
+    total: int | None = None
+    load: float | None = None
+    temperature: int | None = None
+
+
+def survey() -> Survey:
     try:
         pynvml.nvmlInit()
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return []
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    gpus = [
-        Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
-        for index, handle in enumerate(handles)
-    ]
-    return [gpu for gpu in gpus if _visible(gpu)]
+        gpus = [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        driver = pynvml.nvmlSystemGetDriverVersion()
+    except pynvml.NVMLError as error:
+        return Survey(_on_the_bus(), error=str(error))
+    if not gpus:
+        return Survey(_on_the_bus(), driver)
+    visible = tuple(filter(_visible, gpus))  # a user who hides every card means it
+    return Survey(bool(visible), driver, visible)
 
 
-def free_memory(uuid: str) -> int | None:
-    """None if the card shares the machine's memory. Call `detect_gpus` first."""
+def read(uuid: str) -> Reading:
     try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free)
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     except pynvml.NVMLError_NotSupported:
-        return None
+        return Reading(None)
     except pynvml.NVMLError:
-        return 0  # a card that has stopped answering can hold nothing
+        return Reading(0)  # a card that has stopped answering can hold nothing
+    use = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    heat = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    return Reading(int(memory.free), int(memory.total), use and use.gpu / 100, heat)
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    with suppress(pynvml.NVMLError):
+        return query(*arguments)
+
+
+def _gpu(index: int) -> Gpu:
+    if (handle := _ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is None:
+        return Gpu(index, "", "NVIDIA card")
+    return Gpu(
+        index,
+        _ask(pynvml.nvmlDeviceGetUUID, handle) or "",
+        _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA card",
+        _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+    )
+
+
+def _on_the_bus() -> bool:
+    """A container sees the host's cards here, even those that were not passed in."""
+    return any(
+        vendor.read_text().strip() == "0x10de"
+        and vendor.with_name("class").read_text().startswith("0x03")
+        for vendor in PCI.glob("*/vendor")
+    )
 
 
 def _visible(gpu: Gpu) -> bool:
@@ -49,10 +103,5 @@ def _visible(gpu: Gpu) -> bool:
     )
 
 
-def torch_build() -> str:
-    """Such as "cu13", "cu129" or "cpu", learnt without importing torch."""
-    spec = util.find_spec("torch")
-    assert spec and spec.origin
-    text = Path(spec.origin).with_name("version.py").read_text()
-    cuda = re.search(r"^cuda\b.*= ['\"](\d+)\.(\d+)", text, re.MULTILINE)
-    return f"cu{cuda[1]}{cuda[2].removesuffix('0')}" if cuda else "cpu"
+if __name__ == "__main__":
+    print(json.dumps(asdict(survey())))

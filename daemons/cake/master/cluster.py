@@ -1,5 +1,6 @@
 """Every wanted model, as the API and the control socket see them."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,18 @@ import trio
 from cake.checkpoint.spec import CheckpointError
 from cake.cluster.costs import Placed
 from cake.cluster.placement import PlanError
+from cake.host.builds import CHOICES
 from cake.master import discovery
 from cake.master.deployment import Deployment, Shared
 from cake.master.nodes import Nodes
 from cake.master.state import State, Wanted
 from cake.service.daemon import DRAIN_SECONDS, FatalError
+from cake.service.errors import CommandError
 from cake.service.logs import log
+from cake.wire.messages import Choice
 
 _RETRY_SECONDS = 30
+_FINISHING_SECONDS = 30 * 60  # or a client that has stopped reading could hold up a switch for ever
 
 
 class Cluster:
@@ -24,15 +29,18 @@ class Cluster:
         self,
         nodes: Nodes,
         search: discovery.Search | None,
+        state: State,
         folder: Path,
         worker_wait: float,
         nursery: trio.Nursery,
     ) -> None:
         self._search, self._nursery = search, nursery
         self._deployments: dict[str, Deployment] = {}
+        self.jobs: dict[str, int] = {}  # the job that is using each model
+        self.borrowed: set[str] = set()  # models that are loaded only for a job
         discovered_at = trio.current_time() + (discovery.WAIT if search else 0)
         self.shared = Shared(
-            nodes, State(folder), folder / "catalog", self._taken, discovered_at, worker_wait
+            nodes, state, folder / "catalog", self._taken, discovered_at, worker_wait
         )
 
     def models(self) -> list[Deployment]:
@@ -46,16 +54,44 @@ class Cluster:
         return (stage for model in others for plan in model.plans for stage in plan.stages)
 
     def problem(self) -> str | None:
-        return next(filter(None, (model.problem() for model in self.models())), None)
+        wanted = (model for model in self.models() if model.id not in self.borrowed)
+        return next(filter(None, (model.problem() for model in wanted)), None)
 
     def status(self) -> dict[str, Any]:
+        local = next((node.report for node in self.shared.nodes.all if node.owner), None)
+        notice = local.builds.notice if local else None
+        unusable = local and local.state in ("failed", "gpu lost")
         return {
             "role": "master",
-            "problem": self.problem(),
+            "notice": notice,
+            "problem": (notice if unusable else None) or self.problem(),
             "discovery": self._search and self._search.status(),
             "nodes": [node.status() for node in self.shared.nodes.all],
             "models": [model.status() for model in self.models()],
         }
+
+    def choose_build(self, name: str, build: str, who: str) -> None:
+        """A node that is not connected hears of it when it next is."""
+        nodes, state = self.shared.nodes.all, self.shared.state
+        if build not in CHOICES:
+            raise CommandError(f"{build!r} is not a build; choose one of {', '.join(CHOICES)}")
+        if not (node := next((node for node in nodes if node.name == name), None)):
+            known = ", ".join(node.name for node in nodes) or "none"
+            raise CommandError(f"there is no node named {name!r}; the nodes are: {known}")
+        others = {name for other in nodes if other is not node for name in other.names}
+        own, before = [name for name in node.names if name not in others], dict(state.builds)
+        for stale in own:
+            state.builds.pop(stale, None)
+        state.builds[own[-1]] = choice = Choice(build, time.time_ns())
+        try:
+            state.save()
+        except OSError as error:
+            state.builds.clear()
+            state.builds.update(before)
+            raise CommandError(f"cannot save the choice: {error.strerror}") from None
+        log.info("build chosen", node=node.name, build=build, by=who)
+        self._nursery.start_soon(node.send, choice)
+        self.shared.nodes.changes.announce()
 
     def start(self, wanted: Wanted, vital: bool = False) -> Deployment:
         """The master gives up if a `vital` model cannot be read at the start."""
@@ -87,15 +123,20 @@ class Cluster:
         if self._deployments.get(model.id) is model:
             del self._deployments[model.id]
 
+    async def finish(self) -> None:
+        """Let the running requests end, however long they are."""
+        log.info("finishing the running requests")
+        await _drain(self.models(), "the master is changing its build", _FINISHING_SECONDS)
+
     async def drain(self) -> None:
         await _drain(self.models(), "the master is shutting down")
 
 
-async def _drain(models: list[Deployment], reason: str) -> None:
+async def _drain(models: list[Deployment], reason: str, patience: float = DRAIN_SECONDS) -> None:
     """Refuse new requests, give the others time to finish, and end the rest with an error."""
     for model in models:
         model.closing = True
-    for seconds in (DRAIN_SECONDS, 0.5):
+    for seconds in (patience, 0.5):
         with trio.move_on_after(seconds):
             for model in models:
                 await model.engine.idle()

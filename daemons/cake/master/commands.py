@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import permutations
+from operator import itemgetter
 from typing import Any
 
 import trio
@@ -13,9 +15,11 @@ from cake.checkpoint import catalog, library
 from cake.checkpoint.spec import CheckpointError
 from cake.cluster.placement import PlanError
 from cake.master.cluster import Cluster
+from cake.master.cpus import refuse_impossible
 from cake.master.deployment import Deployment
+from cake.master.node import Node
 from cake.master.state import Wanted
-from cake.service.control import CommandError, Handler, Send
+from cake.service.control import CALLER, CommandError, Handler, Send
 from cake.service.logs import log
 from cake.service.tasks import background
 
@@ -29,11 +33,14 @@ class Commands:
 
     def table(self) -> dict[str, Handler]:
         handlers = self.chat, self.load, self.unload, self.plan, self.pull, self.models, self.rm
-        return {handler.__name__: partial(_explained, handler) for handler in handlers}
+        every = *handlers, self.engine_build, self.links
+        return {handler.__name__: partial(explained, handler) for handler in every}
 
     def _wanted(self, arguments: Arguments) -> Wanted:
         given = {name: value for name, value in arguments.items() if value is not None}
-        return Wanted.model_validate(self._defaults | given)
+        wanted = Wanted.model_validate(self._defaults | given)
+        refuse_impossible(wanted, self._cluster.shared.nodes.all)
+        return wanted
 
     async def chat(self, arguments: Arguments, send: Send) -> None:
         result = await call(self._cluster, "/v1/chat/completions", arguments["body"], emit=send)
@@ -48,6 +55,7 @@ class Commands:
             raise CommandError(f"{wanted.id} is loaded with other options; unload it first")
         self._state.models[wanted.id] = wanted
         self._state.save()
+        self._cluster.borrowed.discard(wanted.id)
         model = running or self._cluster.start(wanted)
         log.info("load asked for", model=wanted.id)
         async with _watching(model, send):
@@ -61,6 +69,8 @@ class Commands:
     async def unload(self, arguments: Arguments, send: Send) -> None:
         if not (model := self._cluster.find(arguments["id"])):
             raise CommandError(f"{arguments['id']} is not loaded; see `cakectl models`")
+        if job := self._cluster.jobs.get(model.id):
+            raise CommandError(f"job {job} is using {model.id}; run `cakectl cancel {job}` first")
         log.info("unload asked for", model=model.id)
         await self._forget(model)
 
@@ -102,8 +112,24 @@ class Commands:
         await trio.to_thread.run_sync(catalog.prune, self._cluster.shared.catalog)
         log.info("model deleted", model=name)
 
+    async def engine_build(self, arguments: Arguments, send: Send) -> None:
+        self._cluster.choose_build(arguments["node"], arguments["build"], CALLER.get())
 
-async def _explained(
+    async def links(self, arguments: Arguments, send: Send) -> None:
+        found = []
+
+        async def try_link(node: Node, other: Node) -> None:
+            reached = await node.reach(other)
+            way = {"from": node.name, "to": other.name}
+            found.append(way | {"seconds": reached.seconds, "error": reached.error})
+
+        async with trio.open_nursery() as nursery:
+            for pair in permutations(self._cluster.shared.nodes.up(), 2):
+                nursery.start_soon(try_link, *pair)
+        await send({"result": sorted(found, key=itemgetter("from", "to"))})
+
+
+async def explained(
     handler: Callable[[Arguments, Send], Any], arguments: Arguments, send: Send
 ) -> None:
     try:

@@ -1,5 +1,6 @@
 """The worker that the master starts on its own machine."""
 
+import os
 import secrets
 import socket
 from pathlib import Path
@@ -38,6 +39,9 @@ class LocalWorker:
             "CAKE_NAME": self._settings.name,
             "CAKE_DEVICE": self._settings.device,
             "CAKE_MEMORY": str("" if self._settings.memory is None else int(self._settings.memory)),
+            "CAKE_CPUS": self._settings.cpus or "",
+            "CAKE_PIN": str(self._settings.pin),
+            **{name: os.environ.get(name, "") for name in ("CAKE_BUILD", "CAKE_DEMO")},
             "CAKE_INTERFACES": ",".join(self._settings.interfaces),
             "CAKE_NO_DISCOVERY": "1",
         }

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import trio
@@ -11,15 +12,24 @@ import trio
 from cake.net.address import Address
 from cake.net.link import Link, LinkError
 from cake.service.tasks import Changes
-from cake.wire.messages import SILENCE_SECONDS, Advert, Message, Ping, Report
+from cake.wire.messages import (
+    SILENCE_SECONDS,
+    Advert,
+    Choice,
+    Message,
+    Ping,
+    Reach,
+    Reached,
+    Report,
+)
 
 _PROBE = 512 << 10  # bytes that time a link
 
 
 class Node:
-    def __init__(self, name: str, owner: str | None = None) -> None:
+    def __init__(self, name: str, choices: Mapping[str, Choice], owner: str | None = None) -> None:
         """The master's own local worker is known by the secret `owner`."""
-        self.name, self.owner = name, owner
+        self.name, self._choices, self.owner = name, choices, owner
         self.labels: list[str] = []  # the names that topologies give it
         self.scope = trio.CancelScope()
         self.worker: str | None = None  # which process it is
@@ -34,13 +44,25 @@ class Node:
         self.report: Report | None = None  # the latest, which outlasts its session
         self.round_trip, self.bandwidth = 0.0, math.inf
         self._pings, self.answered_ping, self.pongs = itertools.count(1), 0, Changes()
+        self.reached: dict[int, Reached] = {}
         self.error: str | None = None
         self.answered = False  # if only to refuse
         self.losses, self.stable_at = 0, math.inf
 
     @property
     def state(self) -> str:
-        return self.report.state if self.session and self.report else "down"
+        state = self.report.state if self.session and self.report else "down"
+        return "draining" if state == "up" and self.choice.build == "none" else state
+
+    @property
+    def names(self) -> list[str]:
+        """What a choice of build may be saved under, the most exact first."""
+        said = self.report or self.advert
+        return [self.key, *map(str, self.given), *([said.name] if said else [])]
+
+    @property
+    def choice(self) -> Choice:
+        return next((self._choices[name] for name in self.names if name in self._choices), Choice())
 
     @property
     def key(self) -> str:
@@ -68,17 +90,36 @@ class Node:
             await self.pongs.until(lambda: self.answered_ping >= number)
         return trio.current_time() - start
 
+    def ways_to(self, other: "Node") -> tuple[tuple[str, int], ...]:
+        """Every address that may lead there. A wrong one is refused by whoever is at it."""
+        assert self.address and other.address
+        hosts = [other.address.host, *(other.report.hosts if other.report else ())]
+        if other.address.is_loopback and not self.address.is_loopback:
+            hosts[0] = self.master_host
+        return tuple((host, other.address.port) for host in dict.fromkeys(hosts))
+
+    async def reach(self, other: "Node") -> Reached:
+        """Have this worker dial the other."""
+        number = next(self._pings)
+        with trio.move_on_after(SILENCE_SECONDS):
+            await self.send(Reach(number, str(other.worker), self.ways_to(other)))
+            await self.pongs.until(lambda: number in self.reached)
+        return self.reached.pop(number, Reached(number, None, f"{self.name} did not answer"))
+
     def is_flapping(self, now: float) -> bool:
         return self.losses > 0 and now < self.stable_at
 
     def status(self) -> dict[str, Any]:
         report = self.report or Report(self.name, "down", None, "", None, (), (), 0)
-        return asdict(report) | {
+        if (choice := self.choice) != report.builds.choice:
+            doing = "telling the node" if self.session else "waiting for the node to connect"
+            builds = replace(report.builds, choice=choice, switching=doing, switch_error=None)
+            report = replace(report, builds=builds)
+        return report.status() | {
             "name": self.name,
             "address": str(self.address or (self.given + self.heard)[0]),
             "state": self.state,
             "error": self.error or report.error,
-            "build_choice": "auto",
             "hostname": self.advert and self.advert.hostname,
             "os": self.advert and self.advert.system,
             "round_trip": self.round_trip or None,

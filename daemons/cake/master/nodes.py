@@ -17,9 +17,11 @@ from cake.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
     Advert,
+    Choice,
     Hello,
     Ping,
     Pong,
+    Reached,
     Report,
     Welcome,
 )
@@ -27,11 +29,14 @@ from cake.wire.messages import (
 _SETTLING = 5  # seconds before a new node is trusted with a move, doubled if it keeps being lost
 _FORGET = 600  # seconds after a discovered node's last advert
 _MOST_ADDRESSES = 8
+_STARTING = ("probing", "measuring")
 
 
 class Nodes:
-    def __init__(self, name: str, identity: Identity, nursery: trio.Nursery) -> None:
-        self._name, self.identity, self._nursery = name, identity, nursery
+    def __init__(
+        self, name: str, identity: Identity, choices: Mapping[str, Choice], nursery: trio.Nursery
+    ) -> None:
+        self._name, self.identity, self._choices, self._nursery = name, identity, choices, nursery
         self.all: list[Node] = []
         self.changes = Changes()
 
@@ -40,7 +45,7 @@ class Nodes:
 
     async def until_answered(self, patience: float) -> None:
         """Wait for every node to answer, but for none longer than `patience` since it was known."""
-        while awaited := [n for n in self.all if n.state == "measuring" or not n.answered]:
+        while awaited := [n for n in self.all if n.state in _STARTING or not n.answered]:
             with trio.move_on_at(max(node.known_at for node in awaited) + patience) as waiting:
                 await self.changes.wait()
             if waiting.cancelled_caught:
@@ -51,7 +56,7 @@ class Nodes:
         return next((node for node in self.all if address in node.given), None)
 
     def add(self, address: Address, name: str | None = None, owner: str | None = None) -> Node:
-        node = self._at(address) or self._start(Node(name or str(address), owner))
+        node = self._at(address) or self._start(Node(name or str(address), self._choices, owner))
         node.given.append(address)
         return node
 
@@ -95,7 +100,7 @@ class Nodes:
             and n.advert
             and n.advert.name == advert.name
         ]
-        node = same[0] if same else self._start(Node(advert.name))
+        node = same[0] if same else self._start(Node(advert.name, self._choices))
         node.worker, node.advert, node.heard_at = advert.worker, advert, trio.current_time()
         if address not in node.heard:
             node.heard = [*node.heard, address][-_MOST_ADDRESSES:]
@@ -188,12 +193,16 @@ class Nodes:
                     f"worker {(logged := node.state)}", node=node.name, address=str(node.address)
                 )
             self.changes.announce()
-            message = await link.receive(Report, Pong, within=SILENCE_SECONDS)
+            if node.report and node.report.builds.choice != node.choice:
+                await link.send(node.choice)
+            message = await link.receive(Report, Pong, Reached, within=SILENCE_SECONDS)
             if isinstance(message, Report):
                 node.report = message
             elif isinstance(message, Pong):
                 node.answered_ping = message.number
-                node.pongs.announce()
+            elif isinstance(message, Reached):
+                node.reached[message.number] = message
+            node.pongs.announce()
 
 
 async def _ping(link: Link) -> None:

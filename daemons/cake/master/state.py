@@ -1,4 +1,4 @@
-"""What the master remembers across a restart: the models wanted, and where each one last ran."""
+"""What the master remembers across a restart: what is wanted, and where each model last ran."""
 
 import json
 from contextlib import suppress
@@ -9,30 +9,33 @@ from pydantic import BaseModel, ValidationError
 from cake.cluster.placement import Plan
 from cake.service.daemon import FatalError
 from cake.service.files import write_atomically
-from cake.service.settings import ModelOptions
+from cake.service.settings import CpuOptions, ModelOptions
+from cake.wire.messages import Choice
 
 FORMAT = 1
 
 Where = tuple[str, str, int, int]  # a node's key, the device, the first layer and the last
 
 
-class Wanted(ModelOptions):
+class Wanted(ModelOptions, CpuOptions):
     id: str
     source: str
     topology_text: str | None = None
+    tenant: str | None = None  # for a draft model, the model whose CPUs it uses
 
 
 class _Saved(BaseModel):
     format: int = FORMAT
     models: dict[str, Wanted] = {}
     layouts: dict[str, list[Where]] = {}
+    builds: dict[str, Choice] = {}  # by one of a node's names
 
 
 class State:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "master.json"
         self._saved = self._read() if self._path.exists() else _Saved()
-        self.models = self._saved.models
+        self.models, self.builds = self._saved.models, self._saved.builds
 
     def _read(self) -> _Saved:
         """A file that cannot be read is left as it is."""

@@ -9,12 +9,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import trio
 
 from cake.service.logs import Journal
 from cake.service.tasks import background
+
+
+def inherited() -> dict[str, str]:
+    """What a child gets of our environment: no setting or secret of ours, and no way to systemd."""
+    hidden = ("CAKE_", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY")
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
 
 
 @asynccontextmanager
@@ -23,23 +29,24 @@ async def child(
     arguments: Sequence[str],
     environment: Mapping[str, str],
     descriptors: Sequence[int],
-    journal: Journal,
+    journal: Journal | None,
     grace: float = 0,
+    python: str = sys.executable,
 ) -> AsyncIterator[trio.Process]:
-    """Run one of our modules. It inherits no CAKE_ variable, and has `grace` seconds to stop."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CAKE_")}
+    """Run one of our modules, which has `grace` seconds to stop. Its output goes to `journal`."""
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", module, *arguments],
-        env={**inherited, **environment},
+        [python, "-P", "-m", module, *arguments],
+        env={**inherited(), **environment},
         pass_fds=descriptors,
         start_new_session=True,
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stdout=subprocess.PIPE if journal else None,
+        stderr=subprocess.STDOUT if journal else None,
     )
-    assert process.stdin and process.stdout
-    async with process.stdin, process.stdout, background() as nursery:
-        nursery.start_soon(_relay, process.stdout, module, journal)
+    assert process.stdin
+    async with process.stdin, process.stdout or nullcontext(), background() as nursery:
+        if process.stdout and journal:
+            nursery.start_soon(_relay, process.stdout, module, journal)
         try:
             yield process
         finally:

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import struct
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,9 @@ from cake.wire.messages import Command, Failure, Ready, Reply
 
 Send = Callable[[Any], Awaitable[None]]
 Handler = Callable[[dict[str, Any], Send], Awaitable[None]]
+
+
+CALLER = ContextVar[str]("caller")  # who gave the command that is running
 
 
 def connect(path: Path) -> socket.socket:
@@ -79,6 +84,8 @@ def common_commands(status: Callable[[], dict[str, Any]], journal: Journal) -> d
 async def serve_control(listener: socket.socket, commands: Mapping[str, Handler]) -> None:
     async def serve(stream: trio.SocketStream) -> None:
         with Link(stream, stream) as link, suppress(LinkError):
+            peer = stream.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            CALLER.set("process {} of user {}, by cakectl".format(*struct.unpack("iII", peer)))
             command = await link.receive(Command)
             await race(partial(_answer, link, command, commands), link.receive)  # or it hangs up
 

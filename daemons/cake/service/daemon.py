@@ -13,12 +13,15 @@ import trio
 
 from cake.host.folders import runtime_folders, state_folder
 from cake.host.heap import reuse_large_buffers
-from cake.net.address import Address, ListenError
+from cake.host.systemd import notify
+from cake.net.address import ListenError
 from cake.service.logs import Journal, log, start_logging
 from cake.service.settings import Settings, UsageError
 from cake.service.tasks import background
 
 DRAIN_SECONDS, _LAST_SECOND = 7, 9.5  # Docker kills after 10
+
+HAND_OVER = signal.SIGUSR1  # another build is about to take this daemon's place
 
 S = TypeVar("S", bound=Settings)
 
@@ -31,11 +34,13 @@ class FatalError(Exception):
 class Service:
     journal: Journal
     stopping: trio.Event  # set by SIGTERM or SIGINT, after which the daemon drains and returns
+    leaving: trio.Event  # set by those or by HAND_OVER, after which it may take longer to drain
 
 
-def home(settings: Settings, address: Address, usual_port: int) -> tuple[Path, Path]:
-    """The state folder and control socket. Daemons that share a host differ by their port."""
-    instance = settings.role + ("" if address.port == usual_port else f"-{address.port}")
+def home(settings: Settings, port: int | None = None) -> tuple[Path, Path]:
+    """The state folder and control socket. Daemons that share a host differ by their `port`."""
+    port, usual = port or settings.port, type(settings)().port
+    instance = settings.role + ("" if port == usual else f"-{port}")
     state = settings.state_dir or state_folder(instance)
     try:
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -50,12 +55,15 @@ def run_daemon(
     kind: type[S], serve: Callable[[S, Service], Awaitable[None]], arguments: list[str]
 ) -> NoReturn:
     async def run(settings: S) -> None:
-        service = Service(journal, trio.Event())
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        service = Service(journal, trio.Event(), trio.Event())
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, HAND_OVER) as signals:
 
             async def watch() -> None:
-                await anext(signals)
+                while await anext(signals) == HAND_OVER:
+                    service.leaving.set()
                 log.info("stopping")
+                notify("STOPPING=1")
+                service.leaving.set()
                 service.stopping.set()
                 threading.Timer(_LAST_SECOND, _exit, [1]).start()
 

@@ -12,9 +12,16 @@ HOW_TO_MAKE_A_KEY = (
 )
 
 
+def _credential(variable: str) -> str | None:
+    """The file from systemd's LoadCredential=, such as cluster-key for CAKE_CLUSTER_KEY."""
+    name = variable.removeprefix("CAKE_").lower().replace("_", "-")
+    folder = os.environ.get("CREDENTIALS_DIRECTORY")
+    return f"{folder}/{name}" if folder and Path(folder, name).exists() else None
+
+
 def read_secret(variable: str) -> str | None:
     value, file = os.environ.get(variable, "").strip(), os.environ.get(f"{variable}_FILE")
-    if not file:
+    if not (file := file or (None if value else _credential(variable))):
         return value or None
     if value:
         raise UsageError(f"set {variable} or {variable}_FILE, not both")

@@ -18,6 +18,7 @@ from pydantic import (
     ValidationError,
 )
 
+from cake.host.requests import checked_request
 from cake.net.address import Address
 
 
@@ -35,6 +36,7 @@ def _items(value: Any) -> Any:
 
 HostPort = Annotated[Address, BeforeValidator(_address)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+CpuText = Annotated[str, AfterValidator(checked_request)]
 Strategy = Literal["auto", "proportional"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Draft = Literal["off", "ngram"]
@@ -64,12 +66,24 @@ class Settings(BaseModel):
         (), "NAME,...", "use only these network interfaces for discovery, such as eth*"
     )
     memory: ByteSize | None = option(None, "SIZE", "the most that models may take on each device")
+    cpus: CpuText | None = option(
+        None, "REQUEST", "the CPUs to offer: all, or N [compact|compact!|scatter]"
+    )
+    pin: bool = option(False, "", "bind every stage's threads and memory to its CPUs")
+    torch_index: str = option(
+        "https://download.pytorch.org/whl", "URL", "where cake-node fetches another build of torch"
+    )
     device: str = option(
         "auto",
         "auto|cpu|cuda[:N,...]",
         "what to compute on",
         pattern=r"^(auto|cpu|cuda(:\d+(,\d+)*)?)$",
     )
+
+    @property
+    def port(self) -> int:
+        """The one that tells it from other daemons of its kind on this host."""
+        raise NotImplementedError
 
     @classmethod
     def load(cls, arguments: Sequence[str], environment: Mapping[str, str]) -> Self:
@@ -95,6 +109,10 @@ class WorkerSettings(Settings):
     role = "worker"
     listen: HostPort = option(Address("0.0.0.0", 10128), "HOST:PORT", "where the master connects")
 
+    @property
+    def port(self) -> int:
+        return self.listen.port
+
 
 class ModelOptions(BaseModel):
     """How to place and run a model. `cakectl load` and `plan` take these too."""
@@ -107,6 +125,15 @@ class ModelOptions(BaseModel):
     )
     draft: Draft = option("ngram", "off|ngram", "guess tokens from the text so far, and check them")
     quantize: Quantize | None = option(None, "q8_0|q4_0", "quantise a full-precision model")
+
+
+class CpuOptions(BaseModel):
+    """What a model's stage takes on each node. `cakectl load`, `plan` and `submit` take these."""
+
+    cpus: CpuText | None = option(
+        None, "REQUEST", "CPUs of its own on each node: all, or N [compact|compact!|scatter]"
+    )
+    pin: bool = option(False, "", "bind its threads and memory to its CPUs")
 
 
 class MasterSettings(ModelOptions, Settings):
@@ -128,6 +155,10 @@ class MasterSettings(ModelOptions, Settings):
     worker_wait: float = option(60, "SECONDS", "how long the first plan waits for workers", ge=0)
     no_local_worker: bool = option(False, "", "hold no layers on this machine")
     topology: UserPath | None = option(None, "FILE", "a YAML file that says who holds which layers")
+
+    @property
+    def port(self) -> int:
+        return self.api.port
 
 
 def _flag(name: str) -> str:

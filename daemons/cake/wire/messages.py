@@ -1,6 +1,6 @@
 """The messages of discovery, sessions and the control socket. A change needs a new VERSION."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -79,6 +79,47 @@ class Measure(Message):
 
 
 @dataclass(frozen=True)
+class Choice(Message):
+    """The build that the operator wants. A new serial has it probed again."""
+
+    build: str = "auto"
+    serial: int = 0
+
+
+@dataclass(frozen=True)
+class Reach(Message):
+    """Try the way to another worker, as a ring would."""
+
+    number: int
+    worker: str
+    addresses: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Reached(Message):
+    number: int
+    seconds: float | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class ProbeLine:
+    build: str
+    passed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    choice: Choice = field(default_factory=Choice)  # the one that the rest answers
+    driver: str | None = None
+    probes: tuple[ProbeLine, ...] = ()
+    switching: str | None = None
+    switch_error: str | None = None
+    notice: str | None = None  # a remedy that the operator must not miss
+
+
+@dataclass(frozen=True)
 class Device:
     id: str  # "cpu" or "cuda:N"
     name: str
@@ -90,6 +131,9 @@ class Device:
     held: Count  # by this worker's stages
     overhead: Count  # of each stage's process
     rates: Rates
+    total: Count = 0
+    load: float | None = None  # from 0 to 1
+    temperature: int | None = None  # Celsius
 
 
 @dataclass(frozen=True)
@@ -97,13 +141,21 @@ class Report(Message):
     """The worker's answer to Hello, and then its heartbeat."""
 
     name: str
-    state: str  # "measuring", "up", "draining" or "failed"
+    state: str  # "probing", "measuring", "up", "draining", "drained", "failed" or "gpu lost"
     error: str | None
     resources: str
     build: str | None
     devices: tuple[Device, ...]
     hosts: tuple[str, ...]  # its addresses, for other workers to try
     weight_bytes_received: Count
+    sockets: tuple[tuple[Count, ...], ...] = ()  # the CPUs that it offers on each
+    disk_free: Count = 0
+    builds: BuildReport = field(default_factory=BuildReport)
+
+    def status(self) -> dict[str, Any]:
+        fields = asdict(self)
+        builds = fields.pop("builds")
+        return fields | {"build_choice": builds.pop("choice")["build"], **builds}
 
 
 # How any long job is going.

@@ -3,21 +3,21 @@
 A speed is measured when a master first asks for it, and then kept.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-import pynvml
 import trio
 from pydantic import TypeAdapter, ValidationError
 
+from cake.host import gpus
+from cake.host.builds import own_build
 from cake.host.cgroups import free_in_cgroup
 from cake.host.cpus import Cpus
-from cake.host.gpus import detect_gpus, free_memory, torch_build
-from cake.service.daemon import FatalError
+from cake.service.builds.verdict import Verdict
 from cake.service.files import write_atomically
 from cake.wire.messages import Device, Measure, Speeds
 from cake.worker.processes import Processes
@@ -33,36 +33,31 @@ _CPU_OVERHEAD, _CUDA_OVERHEAD = 200 << 20, 1 << 30
 class Offer:
     id: str
     name: str
-    target: str  # for a stage: "cpu", or the card's UUID
+    uuid: str = ""  # a card's
+    triton: bool = True
+
+    @property
+    def target(self) -> str:
+        """What a stage opens its back end with."""
+        return (self.uuid or "cpu") + ("" if self.triton else " torch")
 
 
-def choose_devices(choice: str, cpus: Cpus) -> list[Offer]:
-    try:
-        gpus = [] if choice == "cpu" else detect_gpus()
-    except pynvml.NVMLError as error:
-        raise FatalError(f"cannot query the NVIDIA driver: {error}; or use --device cpu") from None
-    if not gpus and choice in ("auto", "cpu"):
-        return [Offer("cpu", f"{cpus.name}, {cpus.threads} threads", "cpu")]
-    offers = {gpu.index: Offer(f"cuda:{gpu.index}", gpu.name, gpu.uuid) for gpu in gpus}
-    wanted = [int(index) for index in choice.partition(":")[2].split(",") if index] or list(offers)
-    if not wanted or not set(wanted) <= offers.keys():
-        found = ", ".join(offer.id for offer in offers.values()) or "no NVIDIA card"
-        raise FatalError(f"--device {choice} is not on this machine, which has {found}")
-    if torch_build() == "cpu":
-        raise FatalError(
-            "this torch was built without CUDA; install one with it, or use --device cpu"
-        )
-    return [offers[index] for index in dict.fromkeys(wanted)]
+def offers_of(verdict: Verdict, cpus: Cpus) -> list[Offer]:
+    offers = [
+        Offer(f"cuda:{gpu.index}", gpu.name, gpu.uuid, triton=not card.triton)
+        for card in verdict.cards
+        for gpu in [card.gpu]
+    ]
+    return offers + [Offer("cpu", f"{cpus.name}, {cpus.threads} threads")] * verdict.cpu
 
 
 class Devices:
-    def __init__(
-        self, offers: Sequence[Offer], cap: int | None, state: Path, processes: Processes
-    ) -> None:
+    def __init__(self, cap: int | None, state: Path, processes: Processes) -> None:
         """`cap` is the most that models may take on each device."""
-        self.offers, self._cap, self._processes = offers, cap, processes
+        self.offers: list[Offer] = []
+        self._cap, self._processes = cap, processes
         self._path, self._adapter = state / _SPEEDS, TypeAdapter(dict[str, Speeds])
-        self._suffix = f"{torch_build()} {version('cake-cluster')}"
+        self._suffix = f"{own_build()} {version('cake-cluster')}"
         self._host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._known: dict[str, Speeds] = {}
         self._measuring = trio.Lock()
@@ -90,13 +85,11 @@ class Devices:
 
     def _describe(self, offer: Offer, held: int) -> Device:
         speeds, on_cpu = self._speeds(offer)[1], offer.id == "cpu"
-        pool, free, limits = (
-            offer.target,
-            None if on_cpu else free_memory(offer.target),
-            [self._cap],
-        )
+        reading = gpus.Reading(None) if on_cpu else gpus.read(offer.uuid)
+        pool, free, total, limits = offer.uuid, reading.free, reading.total, [self._cap]
         if free is None:  # the machine's own memory, which some cards share
-            pool, free, own = self._host, psutil.virtual_memory().available, free_in_cgroup()
+            memory, own = psutil.virtual_memory(), free_in_cgroup()
+            pool, free, total = self._host, memory.available, memory.total
             limits.append(None if own is None else max(0, own + held - _CPU_OVERHEAD))
         _, prompt = speeds.rates.get(BASELINE.key("BF16"), (0, 0))
         return Device(
@@ -110,4 +103,7 @@ class Devices:
             held=held,
             overhead=_CPU_OVERHEAD if on_cpu else _CUDA_OVERHEAD,
             rates=speeds.rates,
+            total=total or 0,
+            load=reading.load,
+            temperature=reading.temperature,
         )

@@ -1,37 +1,51 @@
 """The worker's one port: sessions, assignments, and ring connections to pass on to stages."""
 
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from hmac import compare_digest
+from pathlib import Path
 from typing import Any
 
 import trio
 
-from cake.host.gpus import torch_build
+from cake.host.cpus import Cpus
 from cake.net.address import Address
 from cake.net.identity import Identity
 from cake.net.interfaces import reaching
-from cake.net.link import HANDSHAKE_SECONDS, Link, LinkClosedError, LinkError, accept, greet
+from cake.net.link import (
+    HANDSHAKE_SECONDS,
+    Link,
+    LinkClosedError,
+    LinkError,
+    accept,
+    dial,
+    first_to_open,
+    greet,
+)
 from cake.service.logs import log
-from cake.service.tasks import Changes, race
+from cake.service.tasks import race
 from cake.wire import frames
 from cake.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
+    Choice,
     Failure,
     Hello,
     Measure,
     Ping,
     Pong,
+    Reach,
+    Reached,
     Report,
     Welcome,
 )
 from cake.wire.stages import Assign
 from cake.worker.assignment import Assignment
-from cake.worker.devices import BASELINE, Devices
+from cake.worker.offering import Offering
 from cake.worker.processes import Processes
 from cake.worker.store import Store
 
@@ -42,7 +56,8 @@ _MOST_STRANGERS = 128  # connections that have yet to prove the key; the oldest 
 class Node:
     worker: str  # names this process
     name: str
-    resources: str
+    cpus: Cpus
+    folder: Path
     listener: Address
     interfaces: Sequence[str]
     identity: Identity
@@ -53,19 +68,23 @@ class Supervisor:
     def __init__(
         self,
         node: Node,
-        devices: Devices,
+        offering: Offering,
         store: Store,
         processes: Processes,
         nursery: trio.Nursery,
     ) -> None:
-        self._node, self._devices, self._store = node, devices, store
-        self._processes, self._nursery = processes, nursery
-        self._state, self._build = "measuring", torch_build()
-        self._error: str | None = None
+        self._node, self._offering, self._store = node, offering, store
+        self._processes, self._nursery, self._stopping = processes, nursery, False
         self._session: Hello | None = None
         self._assignments: dict[bytes, Assignment] = {}
         self._strangers: list[trio.CancelScope] = []
-        self._changes = Changes()
+        self._changes = offering.changes
+
+    @property
+    def _state(self) -> str:
+        if self._stopping or self._offering.verdict.report.choice.build == "none":
+            return "draining" if self._stopping or self._assignments else "drained"
+        return self._offering.state
 
     def report(self) -> Report:
         node, held = self._node, Counter[str]()
@@ -75,55 +94,35 @@ class Supervisor:
         return Report(
             name=node.name,
             state=self._state,
-            error=self._error,
-            resources=node.resources,
-            build=self._build,
-            devices=self._devices.describe(held),
+            error=self._offering.error,
+            resources=node.cpus.resources,
+            build=self._offering.build,
+            devices=self._offering.devices.describe(held),
             hosts=tuple(str(host) for host in reachable if not host.is_loopback),
             weight_bytes_received=self._store.bytes_received,
+            sockets=node.cpus.sockets,
+            disk_free=_disk_free(node.folder),
+            builds=self._offering.verdict.report,
         )
 
     def status(self) -> dict[str, Any]:
-        problem = None if self._state == "up" else self._error or f"the worker is {self._state}"
+        report = self.report()
+        problem = report.error or f"the worker is {report.state}"
         return {
             "role": "worker",
-            "problem": problem,
+            "notice": report.builds.notice,
+            "problem": None if report.state in ("up", "drained") else problem,
             "master": self._session.master if self._session else None,
-            "nodes": [asdict(self.report()) | {"build_choice": "auto"}],
+            "nodes": [report.status()],
             "models": [],
             "stages": [assignment.status() for assignment in self._assignments.values()],
         }
 
-    async def prepare(self) -> None:
-        """Come up once each device has computed something."""
-        await self._measure(BASELINE)
-        while self._error and self._state != "draining":
-            self._enter("failed")
-            await trio.sleep(30)
-            await self._measure(BASELINE)
-        if self._state != "draining":
-            log.info("up", devices=[asdict(device) for device in self.report().devices])
-            self._enter("up")
-
-    async def _measure(self, wanted: Measure) -> None:
-        log.info("measuring", kinds=wanted.kinds, dtype=wanted.dtype)
-        self._error = None
-        try:
-            await self._devices.measure(wanted)
-        except (LinkError, OSError) as error:
-            self._error = f"cannot time the device: {error}"
-            log.error("measuring failed", error=self._error)
-        self._changes.announce()
-        await self._processes.keep_spare()
-
     async def drain(self) -> None:
         """Tell the master, and wait for it to let go of every stage."""
-        self._enter("draining")
-        await self._changes.until(lambda: not self._assignments)
-
-    def _enter(self, state: str) -> None:
-        self._state = state
+        self._stopping = True
         self._changes.announce()
+        await self._changes.until(lambda: not self._assignments)
 
     async def serve(self, stream: trio.SocketStream) -> None:
         peer = None
@@ -184,15 +183,19 @@ class Supervisor:
 
     async def _obey(self, link: Link) -> None:
         while True:
-            message = await link.receive(Ping, Measure, within=SILENCE_SECONDS)
+            message = await link.receive(Ping, Measure, Choice, Reach, within=SILENCE_SECONDS)
             if isinstance(message, Measure):
-                self._nursery.start_soon(self._measure, message)
+                self._nursery.start_soon(self._offering.measure, message)
+            elif isinstance(message, Choice):
+                self._offering.choose(message)
+            elif isinstance(message, Reach):
+                self._nursery.start_soon(_reach, message, self._node.identity, link)
             elif isinstance(message, Ping) and message.number:
                 await link.send(Pong(message.number))
 
     async def _hold_stage(self, link: Link, assign: Assign) -> None:
         session = self._session
-        targets = {offer.id: offer.target for offer in self._devices.offers}
+        targets = {offer.id: offer.target for offer in self._offering.devices.offers}
         if not session or not _same(session.session, assign.session):
             return await link.send(Failure("the assignment is not from this worker's master"))
         if self._state != "up" or assign.device not in targets:
@@ -207,6 +210,32 @@ class Supervisor:
         finally:
             del self._assignments[assign.stage]
             self._changes.announce()
+
+
+async def _reach(reach: Reach, identity: Identity, master: Link) -> None:
+    async def attempt(address: Address) -> Link:
+        with trio.move_on_after(SILENCE_SECONDS / 2):
+            link = await dial(address, identity)
+            with link.closed_on_error():
+                if (await link.receive(Welcome)).worker != reach.worker:
+                    raise LinkError("a different worker answers there")
+            return link
+        raise LinkError("no answer; a firewall may drop the packets")
+
+    start = trio.current_time()
+    try:
+        with (await first_to_open([Address(*a) for a in reach.addresses], attempt))[1]:
+            reached = Reached(reach.number, trio.current_time() - start, None)
+    except LinkError as error:
+        reached = Reached(reach.number, None, str(error))
+    with suppress(LinkError):
+        await master.send(reached)
+
+
+def _disk_free(folder: Path) -> int:
+    with suppress(OSError):  # the folder may have been deleted
+        return shutil.disk_usage(folder).free
+    return 0
 
 
 def _same(secret: str, given: str) -> bool:

@@ -1,0 +1,1 @@
+"""Which build of torch serves on a node: probing each, agreeing on one, and saying why."""

@@ -1,0 +1,1 @@
+"""Programs that a probe runs on one card. Each exits with 0 only if it computed rightly."""
