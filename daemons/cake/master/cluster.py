@@ -51,7 +51,7 @@ class Cluster:
 
     def _taken(self, but: str) -> Iterator[Placed]:
         others = (model for model in self.models() if model.id != but)
-        return (stage for model in others for plan in model.plans for stage in plan.stages)
+        return (stage for model in others for stage in model.placed())
 
     def problem(self) -> str | None:
         wanted = (model for model in self.models() if model.id not in self.borrowed)

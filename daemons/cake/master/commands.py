@@ -106,7 +106,8 @@ class Commands:
 
     async def rm(self, arguments: Arguments, send: Send) -> None:
         name = arguments["id"]
-        if using := [model.id for model in self._cluster.models() if model.wanted.source == name]:
+        wanted = (model.wanted for model in self._cluster.models())
+        if using := [model.id for model in wanted if name in (model.source, model.draft)]:
             raise CommandError(f"{name} is in use; run `cakectl unload {using[0]}` first")
         await trio.to_thread.run_sync(library.delete, name)
         await trio.to_thread.run_sync(catalog.prune, self._cluster.shared.catalog)

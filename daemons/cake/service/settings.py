@@ -39,7 +39,6 @@ UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 CpuText = Annotated[str, AfterValidator(checked_request)]
 Strategy = Literal["auto", "proportional"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-Draft = Literal["off", "ngram"]
 Quantize = Literal["q8_0", "q4_0"]
 
 
@@ -123,7 +122,12 @@ class ModelOptions(BaseModel):
     dtype: Dtype = option(
         "auto", "auto|bfloat16|float16|float32", "the precision of products and KV"
     )
-    draft: Draft = option("ngram", "off|ngram", "guess tokens from the text so far, and check them")
+    draft: str = option(
+        "ngram",
+        "off|ngram|MODEL",
+        "guess tokens from the text, or with a small model",
+        min_length=1,
+    )
     quantize: Quantize | None = option(None, "q8_0|q4_0", "quantise a full-precision model")
 
 
