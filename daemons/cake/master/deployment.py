@@ -21,6 +21,7 @@ from cake.checkpoint.quantize import quantized
 from cake.checkpoint.spec import CheckpointError
 from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan, PlanError, ShortfallError
+from cake.host.requests import describe_request
 from cake.master.choosing import Chooser
 from cake.master.cpus import CpusBusyError
 from cake.master.drafting import Pair, check_pair, following
@@ -102,6 +103,7 @@ class Deployment:
             "state": self.state,
             "error": self.error,
             "progress": vars(self._progress) if self.state == "reading" else None,
+            "cpu_request": describe_request(self.wanted.cpus, self.wanted.pin),
             "context": plan and plan.context,
             "kv_tokens": plan and plan.kv_tokens,
             "predicted": plan and vars(plan.prediction),
@@ -132,7 +134,9 @@ class Deployment:
     @asynccontextmanager
     async def planning(self, checkpoint: Checkpoint) -> AsyncIterator[Planner]:
         """Begins once the workers have answered, or the time for that is up."""
-        planner = Planner(self.wanted, checkpoint, self._nodes, lambda: self._shared.taken(self.id))
+        small = (await self._draft.read())[0] if self._draft else None
+        taken = partial(self._shared.taken, self.id)
+        planner = Planner(self.wanted, checkpoint, self._nodes, taken, small)
         with self._nodes.including(planner.hosts):
             self.state = "waiting for workers"
             await trio.sleep_until(self._shared.discovered_at)
@@ -165,8 +169,8 @@ class Deployment:
         def taken(_: str) -> list[Placed]:
             return [*self._shared.taken(self.id), *(s for plan in self.plans for s in plan.stages)]
 
-        own = {"id": f"draft for {self.id}", "source": source, "draft": "off", "tenant": self.id}
-        wanted = Wanted.model_validate(self.wanted.model_dump(include={"cpus", "pin"}) | own)
+        cpus = self.wanted.model_dump(include={"cpus", "pin"}) | {"tenant": self.id}
+        wanted = Wanted(id=f"draft for {self.id}", source=source, draft="off", **cpus)
         self._draft = draft = Deployment(wanted, replace(self._shared, taken=taken))
         small = await draft.read()
         vocabulary = await trio.to_thread.run_sync(check_pair, source, (checkpoint, folder), small)
@@ -182,7 +186,7 @@ class Deployment:
         except (CheckpointError, PlanError) as error:
             draft.enter("failed", str(error))
         finally:
-            draft.plans = []
+            draft.plans, draft.state = [], "failed" if draft.state == "failed" else "waiting"
 
     async def _read_tokenizer(self, folder: Path) -> None:
         self._prompts = await trio.to_thread.run_sync(Prompts, folder, abandon_on_cancel=True)

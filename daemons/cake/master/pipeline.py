@@ -120,8 +120,9 @@ class Pipeline:
         with ExitStack() as stack:
             async with background() as nursery:
                 await self._start(nursery, load=True)
-                routes, links = [*(_route(*pair) for pair in pairwise(self.stages)), Route()], []
-                for stage, route in zip(self.stages, routes, strict=True):
+                routes = [Route(a.node.ways_to(b.node), b.id) for a, b in pairwise(self.stages)]
+                links = []
+                for stage, route in zip(self.stages, [*routes, Route()], strict=True):
                     with stage.blamed():
                         link = await dial(stage.address, self._nodes.identity, stage.id)
                         links.append(stack.enter_context(link))
@@ -188,12 +189,3 @@ class Pipeline:
             states=self.plan.stores.states,
             **stage.placed.slot.claim._asdict(),
         )
-
-
-def _route(stage: Stage, following: Stage) -> Route:
-    """Every address that may lead to the next stage. A wrong one is refused by whoever is there."""
-    host, port = following.address
-    hosts = [host, *(following.node.report.hosts if following.node.report else ())]
-    if following.address.is_loopback and not stage.address.is_loopback:
-        hosts[0] = stage.node.master_host
-    return Route(tuple((host, port) for host in dict.fromkeys(hosts)), following.id)
