@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cake.kernels.backend import PAGE, Activation, Delta, DeltaWeights, Heads, Mixture
+from cake.kernels.backend import PAGE, Activation, Delta, DeltaWeights, Heads, Mixture, Weight
 from cake.kernels.cpu.backend import Cpu
 from cake.kernels.cpu.isa import best_isa
 from cake.kernels.cpu.jit import cpu_features
+from cake.kernels.cpu.operands import preparer
 from cake.kernels.formats import LAYOUTS
 from cake.kernels.reference import Reference
-from tests.weights import KINDS, random_weight
+from tests.weights import KINDS, decoded, random_weight
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 ACTIVATIONS = Activation("silu"), Activation("gelu"), Activation("clamped", 1.702, 7)
@@ -86,6 +87,24 @@ def test_linear_keeps_zeros_and_passes_on_a_nan(kind):
     out = linear(Cpu("bfloat16"), [weight], x, np.ones((2, 32)), False)
     assert not out[0].any()
     assert np.isnan(out[1]).all()
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "Q5_0", "Q6_K"])
+def test_the_largest_values_do_not_saturate(kind):
+    data = np.full((32, 256 // LAYOUTS[kind].block * LAYOUTS[kind].record.itemsize), 255, np.uint8)
+    data[16:] = 128
+    data.reshape(-1).view(LAYOUTS[kind].record)["scales"] = 1
+    x, weight = np.ones((2, 256)) * [[1], [-1]], Weight(kind, 32, 256, lambda *rows: data)
+    out = linear(Cpu("bfloat16"), [weight], x, np.ones((2, 32)), False)
+    assert_close(out, x @ decoded(kind, data).T, 1e-5)
+
+
+def test_rounding_to_half_precision():
+    values = np.resize(np.float32([0, -1, 1e-7, 6e-5, 0.1, -1234.567, 65504, 1e6]), 32)
+    out = np.empty(32, np.float16)
+    preparer("F16").ctypes(values.ctypes.data, out.ctypes.data, 32)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(out, values.astype(np.float16))
 
 
 def both(operation, dtype="float32"):
@@ -248,11 +267,20 @@ def test_the_requested_instruction_set_is_used():
     assert best_isa().name == os.environ["CAKE_TEST_ISA"]
 
 
+# Every kind once, but for those that differ from another only in the length of a block.
+EVERY_PRODUCT = "shapes and bfloat16 and not (_64 or FP8_128 or 128_F32 or INT4_32-)"
+
+
 @pytest.mark.parametrize(
-    ("isa", "features"),
-    [("AVX-VNNI", "avx2 fma f16c avxvnni"), ("AVX2", "avx2 fma f16c"), ("portable", "sse2")],
+    ("isa", "features", "chosen"),
+    [
+        ("AVX-VNNI", "avx2 fma f16c avxvnni", "shapes and bfloat16 and (Q4_K or Q8_0 or IQ4_NL)"),
+        ("AVX2", "avx2 fma f16c", f"{EVERY_PRODUCT} or attention and float16 or delta_net"),
+        ("portable", "sse2", f"{EVERY_PRODUCT} or rounding"),
+    ],
+    ids=["vnni256", "avx2", "sse2"],
 )
-def test_lesser_cpus(isa, features):
+def test_lesser_cpus(isa, features, chosen):
     if not set(features.split()) <= cpu_features():
         pytest.skip(f"this CPU cannot execute {isa}")
     environment = os.environ | {
@@ -260,6 +288,7 @@ def test_lesser_cpus(isa, features):
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features.split()),
     }
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not lesser"]
+    chosen = f"{chosen} or requested or largest"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

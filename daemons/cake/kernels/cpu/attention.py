@@ -174,8 +174,12 @@ def _store(step: Any, span: Any, head: int, scratch: int) -> None:
         values = keys + PAGE * size * width
         _rotate(step, row, step.queries + head, np.float32(1), line)
         invoke(step.store, (scratch, stored, size))
-        for word in range(size * width // 4):
-            pointer(keys, np.int32)[word * PANEL + slot] = pointer(stored, np.int32)[word]
+        if width == 4 or step.paired:
+            for word in range(size * width // 4):
+                pointer(keys, np.int32)[word * PANEL + slot] = pointer(stored, np.int32)[word]
+        else:
+            for half in range(size):
+                pointer(keys, np.int16)[half * PANEL + slot] = pointer(stored, np.int16)[half]
         if slot == 0:  # unused slots get no weight, but zero times a stale infinity is not zero
             fill(floats(values), 0, PAGE * size * width // 4, 0)
         source = _head(step, row, step.queries + step.key_heads + head)
@@ -183,14 +187,15 @@ def _store(step: Any, span: Any, head: int, scratch: int) -> None:
             line[index] = source[index]
         invoke(step.store, (scratch, stored, size))
         for first in range(0, size, PANEL):
-            _store_values(values + first * PAGE * width, slot, stored + first * width, width)
+            _store_values(step, values + first * PAGE * width, slot, stored + first * width)
 
 
 @inner
-def _store_values(panel: int, slot: int, stored: int, width: int) -> None:
-    if width == 4:
-        for lane in range(PANEL):
-            floats(panel)[slot * PANEL + lane] = floats(stored)[lane]
+def _store_values(step: Any, panel: int, slot: int, stored: int) -> None:
+    if not step.paired:
+        words = PANEL * step.stored_bytes // 8
+        for word in range(words):
+            integers(panel)[slot * words + word] = integers(stored)[word]
     else:  # a word holds two tokens
         pairs = pointer(panel + 4 * PANEL * (slot // 2) + 2 * (slot % 2), np.int16)
         for lane in range(PANEL):

@@ -19,7 +19,7 @@ SCORES = 4 * STRETCH + LINE  # bytes from one query's scores to the next's
 # What the compiled code knows about a step.
 _SIZES = ("queries", "key_heads", "head_size", "padded", "pairs", "interleaved", "window")
 _COUNTS = ("query_norm", "key_norm", "span_count", "tile_count", "tile")
-_BYTES = ("stored_bytes", "operand_bytes", "thread_bytes")
+_BYTES = ("stored_bytes", "paired", "operand_bytes", "thread_bytes")
 _ROUTINES = ("store", "prepare", "multiply")
 _TABLES = ("spans", "tiles", "pages", "turns")
 _LAYER = ("qkv", "out", "cache", "page_stride", "gains", "sinks")
@@ -81,7 +81,7 @@ def describe_batch(
             heads.window,
         ),
         *(*normed, len(spans), len(tiles), tile),
-        *(DENSE_BITS[kind] // 8, DENSE_BITS[form] // 8, own),
+        *(DENSE_BITS[kind] // 8, kind == "BF16", DENSE_BITS[form] // 8, own),
         *(preparer(kind).address, preparer(form).address, multiplier(kind, form).address),
         *(table.ctypes.data for table in tables),
         *(0 for _ in _LAYER),

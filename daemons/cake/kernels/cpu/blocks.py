@@ -2,7 +2,8 @@
 
 A panel is 32 outputs. Each of its blocks is int32 [word, output], then [scale, output] if it is
 quantised. A word of activations is broadcast against a vector of words, so no horizontal sum is
-needed, and one loop serves a single token and a whole prompt.
+needed, and one loop serves a single token and a whole prompt. F16 alone is [input, output], which
+the CPU converts straight from memory.
 """
 
 from llvmlite import ir
@@ -32,7 +33,7 @@ class Ahead:
 
     def fetch(self, used: int) -> None:
         v, b = self.v, self.v.b
-        address = b.load(self.cursor)
+        address, used = b.load(self.cursor), -(-used * v.lanes // PANEL)
         for line in range(-(-used // LINE)):
             v.prefetch(v.at(address, line, self.share))
         b.store(b.add(address, b.lshr(b.mul(I64(used), self.share), I64(6))), self.cursor)
@@ -76,22 +77,23 @@ class DenseBlock(_Block):
         with v.loop(words // 4) as turn:
             ahead.fetch(4 * WORD)
             for step in range(4):
-                word = self.word(step, v.at(self.w, turn, 4 * WORD))
-                index = v.at(I64(step), turn, 4)
+                base, index = v.at(self.w, turn, 4 * WORD), v.at(I64(step), turn, 4)
                 if form == "BF16":
-                    self.times_pairs(word, v.at(I64(0), index, 4))
+                    self.times_pairs(self.word(step, base), v.at(I64(0), index, 4))
                     continue
-                values = self.values(kind, word)
+                values = self.values(kind, step, base)
                 for part, weights in enumerate(values):
                     self.times_floats(weights, v.at(I64(4 * part), index, 4 * len(values)))
 
-    def values(self, kind: str, word: Value) -> list[Value]:
+    def values(self, kind: str, step: int, base: Value) -> list[Value]:
         v, b = self.v, self.b
+        if kind == "F16":
+            first = v.at(v.at(base, self.lane, 2), step * WORD)
+            return [v.from_half(v.load(v.at(first, n * 2 * PANEL), v.shorts)) for n in (0, 1)]
+        word = self.word(step, base)
         if kind == "F32":
             return [b.bitcast(word, v.floats)]
-        if kind == "BF16":
-            return [b.bitcast(v.bits(word, shift, -0x10000), v.floats) for shift in (-16, 0)]
-        return [v.from_half(b.trunc(v.bits(word, shift, 0xFFFF), v.shorts)) for shift in (0, 16)]
+        return [b.bitcast(v.bits(word, shift, -0x10000), v.floats) for shift in (-16, 0)]
 
     def times_pairs(self, word: Value, offset: Value) -> None:
         v, b = self.v, self.b

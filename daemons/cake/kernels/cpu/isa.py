@@ -68,8 +68,7 @@ class _Avx2(Dot):
             return v.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, x)
 
         def plus(a: Value, b: Value) -> Value:
-            """Saturating, only so that LLVM keeps the order and with it few live registers."""
-            return v.call("llvm.sadd.sat.v16i16", a.type, a, b)
+            return v.settled(v.b.add(a, b))
 
         pairs = v.in_pieces(8, piece, weights, x)
         self.pairs = v.in_pieces(16, plus, self.pairs, pairs) if self.held else pairs
@@ -83,6 +82,7 @@ class _Avx2(Dot):
 
         if self.held:
             self.sum, self.held = self.b.add(self.sum, self.v.in_pieces(16, widen, self.pairs)), 0
+            self.sum = self.v.in_pieces(8, self.v.settled, self.sum)
         return self.sum
 
 

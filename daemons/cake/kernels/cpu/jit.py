@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+from numpy._core._multiarray_umath import __cpu_features__
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
@@ -32,7 +33,10 @@ def _target() -> tuple[str, str, str]:
 @cache
 def cpu_features() -> frozenset[str]:
     """What numba compiles for, which NUMBA_CPU_FEATURES can narrow."""
-    return frozenset(name[1:] for name in _target()[2].split(",") if name.startswith("+"))
+    found = {name[1:] for name in _target()[2].split(",") if name.startswith("+")}
+    if numba.config.CPU_FEATURES is None and __cpu_features__.get("ASIMDDP"):
+        found.add("dotprod")  # which LLVM does not look for
+    return frozenset(found)
 
 
 @cache
@@ -42,7 +46,9 @@ def fingerprint() -> str:
     sources = [
         path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "formats.py"]
     ]
-    return hashlib.sha256(repr((_target(), sources)).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr((_target(), sorted(cpu_features()), sources)).encode()).hexdigest()[
+        :12
+    ]
 
 
 def inner(function: Function) -> Function:

@@ -55,8 +55,9 @@ class Panels:
         words, scale_type = self.data.shape[2], "uint8"
         if layout := LAYOUTS.get(self.kind):
             words, scale_type = layout.words * WORD, layout.scale_type
+        unit = np.int16 if self.kind == "F16" else np.int32
         self.views = Blocks(  # each [panel, block, word or scale, output]
-            self.data[..., :words].view(np.int32).reshape(*self.data.shape[:2], -1, PANEL),
+            self.data[..., :words].view(unit).reshape(*self.data.shape[:2], -1, PANEL),
             self.data[..., words:].view(scale_type).reshape(*self.data.shape[:2], -1, PANEL),
         )
         # An odd number of lines between rows keeps them out of each other's cache sets.
@@ -84,7 +85,7 @@ class Panels:
             for target, part in zip(targets, LAYOUTS[self.kind].pack(data), strict=True):
                 target[:] = part.reshape(-1, panels, PANEL, blocks).transpose(1, 3, 0, 2)
         else:
-            words = data.view(np.int32).reshape(panels, PANEL, blocks, -1)
+            words = data.view(targets[0].dtype).reshape(panels, PANEL, blocks, -1)
             targets[0][:] = words.transpose(0, 2, 3, 1)
 
     def rows(self, ids: Sequence[int]) -> Array:

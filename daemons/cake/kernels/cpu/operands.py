@@ -86,11 +86,14 @@ def _peak(v: Simd, x: Value, layout: Layout) -> Value:
     return v.b.bitcast(v.reduce("umax", peak), F32)
 
 
+def emit_operand(b: Any, form: str, source: Value, target: Value, inputs: Value) -> None:
+    (_quantize if form in LAYOUTS else _convert)(b, form, source, target, inputs)
+
+
 @generated
 def _prepare(typing: Any, form: Any, source: Any, target: Any, inputs: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        name = form.literal_value
-        (_quantize if name in LAYOUTS else _convert)(b, name, *args[1:])
+        emit_operand(b, form.literal_value, *args[1:])
         return context.get_dummy_value()
 
     return numba.void(form, source, target, inputs), emit

@@ -20,11 +20,11 @@ def row_counts(kind: str, form: str) -> range:
     return range(1, 9 if best_isa().wide and form in DENSE_BITS else 5)
 
 
-def _emit_rows(b: Any, kind: str, form: str, rows: int, args: list[Value]) -> None:
+def emit_rows(b: Any, kind: str, form: str, rows: int, args: list[Value]) -> None:
     w, blocks, x, x_stride, y, y_stride, add, ahead_address, share = args
     v = Simd(b, PANEL if best_isa().wide or rows == 1 else PANEL // 2)
     inputs, slices = block_inputs(kind), PANEL // v.lanes
-    ahead = Ahead(v, ahead_address, b.udiv(b.add(share, I64(slices - 1)), I64(slices)))
+    ahead = Ahead(v, ahead_address, share)
     with v.loop(slices) as index:
         lane = b.mul(index, I64(v.lanes))
         totals = [v.variable(v.floats(None)) for _ in range(rows)]
@@ -48,7 +48,7 @@ def _multiply_rows(typing: Any, kind: Any, form: Any, rows: Any, arguments: Any)
         values = [b.extract_value(args[3], index) for index in range(len(arguments))]
         for count in row_counts(kind.literal_value, form.literal_value):
             with b.if_then(b.icmp_unsigned("==", args[2], I64(count))):
-                _emit_rows(b, kind.literal_value, form.literal_value, count, values)
+                emit_rows(b, kind.literal_value, form.literal_value, count, values)
         return context.get_dummy_value()
 
     return numba.void(kind, form, rows, arguments), emit

@@ -40,6 +40,11 @@ class Simd:
         with cgutils.for_range(self.b, count) as loop:
             yield loop.index
 
+    def settled(self, register: Value) -> Value:
+        """An x86 vector, computed by now. Left to reorder, LLVM runs out of 16 registers."""
+        kind = ir.FunctionType(register.type, [register.type])
+        return self.b.asm(kind, "", "=x,0", [register], True)
+
     def require(self, features: Iterable[str]) -> None:
         """Compile this function with `features`, even those that LLVM did not find by itself."""
         listed = ",".join(f"+{name}" for name in sorted(features))
@@ -101,7 +106,7 @@ class Simd:
         """Apply an instruction that exists only for `lanes` lanes."""
         pieces = [
             operation(*(self._select(arg, arg, range(first, first + lanes)) for arg in args))
-            for first in range(0, self.lanes, lanes)
+            for first in range(0, args[0].type.count, lanes)
         ]
         while len(pieces) > 1:
             both = range(2 * pieces[0].type.count)
