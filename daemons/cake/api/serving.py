@@ -5,8 +5,18 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from cake.text.grammars import Grammar, Grammars
 from cake.text.prompts import Prompts
+
+
+class Grammar:
+    """Stands for a compiled grammar, which any number of one model's requests may use."""
+
+    number: int
+
+
+class Grammars(Protocol):
+    async def compile(self, lark: str) -> Grammar:
+        """See `text.grammars` for the dialect. Raises ApiError."""
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ from cake.service.daemon import DRAIN_SECONDS
 from cake.service.logs import log
 from cake.service.progress import ProgressLog
 from cake.service.tasks import background, race
-from cake.text.grammars import Grammars
 from cake.text.prompts import Prompts
+from cake.wire.guides import Vocabulary
 from cake.wire.messages import HEARTBEAT_SECONDS, Progress
 
 _QUICK_RETRIES = 3  # before requests stop waiting for a new pipeline
@@ -154,6 +154,8 @@ class Deployment:
         await self._choose_drafts(checkpoint, folder)
         async with background() as nursery:
             nursery.start_soon(self._read_tokenizer, folder)
+            words = str(folder / "tokenizer.json"), checkpoint.spec.vocabulary, checkpoint.stop_ids
+            nursery.start_soon(self.engine.guides.run, Vocabulary(*words))
             async with self.planning(checkpoint) as planner:
                 while self.state != "failed" or await self.read() == (checkpoint, folder):
                     self.plans = [await self._find_plan(planner)]
@@ -246,7 +248,7 @@ class Deployment:
         await self._nodes.changes.until(lambda: self._prompts)
         assert self._prompts
         stop_ids, vocabulary = frozenset(checkpoint.stop_ids), checkpoint.spec.vocabulary
-        grammars = Grammars(self._prompts.decoder, vocabulary, stop_ids)
+        grammars = self.engine.guides
         self._card = Card(
             self._prompts, vocabulary, plan.context, stop_ids, checkpoint.sampling, grammars
         )

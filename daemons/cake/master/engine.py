@@ -17,6 +17,7 @@ from cake.api.serving import Request
 from cake.cluster.placement import Plan
 from cake.master.counts import TOTALS, Histogram, moved
 from cake.master.generation import Generation
+from cake.master.guides import Guides, Result
 from cake.master.pipeline import Ring
 from cake.scheduling.drafts import Guesser
 from cake.scheduling.pages import Pages
@@ -24,7 +25,7 @@ from cake.scheduling.scheduler import LONGEST_DRAFT, Scheduler
 from cake.scheduling.sequence import Chunk, Sequence
 from cake.service.logs import log
 from cake.service.tasks import Changes, race
-from cake.text.grammars import GrammarError
+from cake.wire.guides import Turn
 from cake.wire.stages import PAGE_TOKENS, Masks, Sampled, Span, Step
 
 MOST_REQUESTS = 1024  # of each priority
@@ -37,6 +38,7 @@ Guessers = Callable[[Request], AbstractContextManager[Guesser]]
 class Engine:
     def __init__(self) -> None:
         self.guessers: Guessers | None = None
+        self.guides = Guides()
         self.changes, self.context = Changes(), 0  # which is zero while there is no ring
         self.totals = Counter(dict.fromkeys(TOTALS, 0))
         self.first_token, self.between_tokens = Histogram(), Histogram()
@@ -65,6 +67,8 @@ class Engine:
         if self._open[request.background] >= MOST_REQUESTS:
             raise ApiError(429, f"the queue is full, with {MOST_REQUESTS} requests")
         generation = Generation(request)
+        if request.grammar:
+            generation.number = self.guides.number(generation)
         with ExitStack() as stack:
             if self.guessers:
                 generation.sequence.guesser = stack.enter_context(self.guessers(request))
@@ -156,25 +160,27 @@ class Engine:
     async def _send_step(self, ring: Ring, chunks: list[Chunk]) -> None:
         generations = [self._generations[chunk.sequence] for chunk in chunks]
         spans = tuple(map(Generation.span, generations, chunks))
-        guided = [
-            (generation, *generation.unguided(), span.samples)
-            for generation, span in zip(generations, spans, strict=True)
+        guided = {
+            generation: generation.turn(chunk)
+            for generation, chunk, span in zip(generations, chunks, spans, strict=True)
             if span.masked
-        ]
+        }
         self._sent.append((chunks, spans, trio.current_time()))
         ids = array("i", [token for chunk in chunks for token in chunk.ids])
+        results = self.guides.masks([*guided.values()]) if guided else None
         await ring.send(Step(spans, ids.tobytes()))
-        if guided:
-            await ring.send_masks(Masks(tuple(m for each in guided for m in self._masks(*each))))
+        if results:
+            await self._send_masks(ring, guided, await results())
 
-    def _masks(
-        self, generation: Generation, tokens: list[int], guesses: list[int], count: int
-    ) -> list[bytes]:
-        try:
-            return generation.masks(tokens, guesses, count)
-        except GrammarError as error:
-            self._fail(generation, 400, f"the output's grammar could not be followed: {error}")
-            return [b""] * count
+    async def _send_masks(
+        self, ring: Ring, guided: dict[Generation, Turn], results: list[Result]
+    ) -> None:
+        masks: list[bytes] = []
+        for (generation, turn), result in zip(guided.items(), results, strict=True):
+            if isinstance(result, ApiError):
+                self._fail(generation, result.status, str(result))
+            masks += [b""] * turn.count if isinstance(result, ApiError) else result
+        await ring.send_masks(Masks(tuple(masks)))
 
     async def _receive(self, ring: Ring, scheduler: Scheduler) -> None:
         while True:

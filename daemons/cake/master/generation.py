@@ -14,6 +14,7 @@ from cake.api.errors import ApiError
 from cake.api.serving import Logprob, Request
 from cake.scheduling.sequence import Chunk, Sequence
 from cake.service.tasks import Changes
+from cake.wire.guides import Turn
 from cake.wire.stages import PAGE_TOKENS, Sampling, Score, Span
 
 
@@ -39,7 +40,7 @@ class Generation:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self._note_scored()
-        self._guide = request.grammar.start() if request.grammar else None
+        self.number, self._guided = 0, self._prompt  # to its grammar, and how far that has come
         self.error = ApiError(503, "the request was ended")
         self.changes, self.failures = Changes(), 0
         self.timed = self._prompt, trio.current_time()  # its length when tokens last came, and when
@@ -79,19 +80,15 @@ class Generation:
             history,
             self._prompt,
             tuple(given),
-            masked=bool(chunk.samples and self._guide),
+            masked=bool(chunk.samples and self.request.grammar),
         )
 
-    def unguided(self) -> tuple[list[int], list[int]]:
-        """The certain tokens that its grammar has not seen, and the guesses that follow them."""
-        assert self._guide
-        return self.sequence.tokens[self._prompt + self._guide.taken :], list(self.sequence.draft)
-
-    def masks(self, tokens: list[int], guesses: list[int], count: int) -> list[bytes]:
-        """For a chunk's samples, from what `unguided` gave then. Raises GrammarError."""
-        assert self._guide
-        self._guide.take(tokens)
-        return self._guide.masks(guesses, count)
+    def turn(self, chunk: Chunk) -> Turn:
+        """What its grammar must be asked for the chunk. Only right after it was scheduled."""
+        assert self.request.grammar
+        sequence, seen, self._guided = self.sequence, self._guided, len(self.sequence.tokens)
+        tokens, guesses = tuple(sequence.tokens[seen:]), tuple(sequence.draft)
+        return Turn(self.number, self.request.grammar.number, tokens, guesses, chunk.samples)
 
     def keep(self, chunk: Chunk, given: int, scores: abc.Sequence[Score]) -> bool:
         """Take a chunk's scores before its tokens. False means that they are not numbers.
