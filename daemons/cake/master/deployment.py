@@ -163,7 +163,7 @@ class Deployment:
 
     async def _choose_drafts(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._draft, self.engine.guessers = None, None
-        if self.wanted.draft == "ngram" and not checkpoint.spec.recurrence:
+        if self.wanted.draft == "ngram" and not getattr(checkpoint.spec, "recurrence", None):
             self.engine.guessers = lambda _: nullcontext(Lookup())
         if (source := self.wanted.draft) in ("ngram", "off"):
             return
