@@ -107,16 +107,18 @@ def _node(node: Status) -> Iterator[Finding]:
     if node["state"] == "down":
         yield _lost(node)
         return
-    text = f"{name} is {node['state']}" + (f": {error}" if error else "")
+    text = f"{name} is {node['state']}" + (
+        f": {error}" if error and error != node["notice"] else ""
+    )
     remedy = "see `cakectl logs` on that node" if error else None
-    yield Finding("node", text, node.get("notice") or remedy)
-    yield from findings.builds(name, node.get("driver"), node.get("probes", []))
-    if node.get("switch_error"):
+    yield Finding("node", text, node["notice"] or remedy)
+    yield from findings.builds(name, node["driver"], node["probes"])
+    if node["switch_error"]:
         text = f"{name} did not take {node['build_choice']}: {node['switch_error']}"
         yield Finding("build", text, "mend that, or choose auto with `cakectl engine-build`")
     for device in node["devices"]:
         yield findings.memory(f"{name}, {device['id']} ({device['name']})", device["memory"])
-    if node.get("disk_free") is not None:
+    if node["disk_free"] is not None:
         yield findings.disk(name, node["disk_free"])
 
 

@@ -61,8 +61,7 @@ def _cards(settings: Settings) -> Iterator[Finding]:
         cause = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
         yield Finding("probe", f"the probe did not run: {cause}", "install cake again")
     else:
-        probes = report["probes"] if report["cards"] else []
-        yield from findings.builds(_HERE, report["driver"], probes)
+        yield from findings.builds(_HERE, report["driver"], report["probes"])
 
 
 def _folder(folder: Path, setting: str) -> Finding:

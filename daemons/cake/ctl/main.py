@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 from cake.ctl.display import printable
 from cake.service.errors import CommandError
 
-_MODULES = "watching", "talking", "managing", "models", "doctor"  # health checks need the first
+_MODULES = "watching", "talking", "managing", "models", "jobs", "doctor"  # the lightest first
 
 
 class _Commands(TyperGroup):

@@ -1,6 +1,6 @@
 """How nodes, models, plans and a whole daemon's status are laid out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -63,12 +63,13 @@ def _node_rows(node: Status) -> Iterator[list[object]]:
         before, after = [None] * len(before), [None] * len(after)
 
 
-def show_nodes(console: Console, nodes: list[Status]) -> None:
+def show_nodes(console: Console, nodes: list[Status], but: Mapping[str, str] = {}) -> None:
+    """`but` has the text, for some nodes, that has been shown already."""
     headings = "NODE STATE RESOURCES BUILD? DEVICE MEMORY TFLOPS? LINK? RECEIVED?"
     table(console, headings, (row for node in nodes for row in _node_rows(node)))
     for node in nodes:
         for field, colour in (("error", "red"), ("switch_error", "red"), ("switching", "yellow")):
-            if node.get(field):
+            if node[field] and node[field] != but.get(node["name"]):
                 console.print(styled(f"{node['name']}: {node[field]}", colour))
 
 
@@ -103,34 +104,30 @@ def _show_model(console: Console, model: Status) -> None:
         _show_stages(console, "node", model["moving_to"])
 
 
-def _show_jobs(console: Console, jobs: list[Status]) -> None:
-    rows = (
-        [j["id"], j["name"], state(j["state"]), f"{j['done']}/{j['total']}", j["failed"] or None]
-        for j in jobs
-    )
-    console.print()
-    table(console, "JOB NAME STATE DONE FAILED?", rows)
+def show_jobs(console: Console, jobs: list[Status]) -> None:
+    def row(job: Status) -> list[object]:
+        counts = [f"{job['done']}/{job['total']}", job["failed"] or None]
+        names = [job["id"], job["name"], job["model"]]
+        return [*names, state(job["state"]), *counts, job["cpu_request"]]
 
-
-def _notices(status: Status) -> list[str]:
-    """The daemon's own notice is usually one of its nodes' too."""
-    named = {n["name"]: n["notice"] for n in status["nodes"] if n.get("notice")}
-    own = [text for text in [status.get("notice")] if text and text not in named.values()]
-    return own + [f"{name}: {notice}" for name, notice in named.items()]
+    table(console, "JOB NAME? MODEL? STATE DONE FAILED? CPUS?", map(row, jobs))
 
 
 def show_status(console: Console, status: Status) -> None:
-    for notice in _notices(status):
-        console.print(styled(notice, "bold yellow"), end="\n\n")
+    notices = {node["name"]: node["notice"] for node in status["nodes"] if node["notice"]}
+    for name, notice in notices.items():
+        console.print(styled(f"{name}: {notice}", "bold yellow"), end="\n\n")
     is_master = status["role"] == "master"
     where = f"API at {status['api']}" if is_master else f"master: {status['master'] or 'none'}"
-    health = styled(status["problem"] or "healthy", "red" if status["problem"] else "green")
+    problem = "unhealthy" if status["problem"] in notices.values() else status["problem"]
+    health = styled(problem or "healthy", "red" if problem else "green")
     console.print(Text.assemble(status["role"], ", ", health, ", ", styled(where), "\n"))
-    show_nodes(console, status["nodes"])
+    show_nodes(console, status["nodes"], but=notices)
     for model in status["models"]:
         _show_model(console, model)
     if status.get("jobs"):
-        _show_jobs(console, status["jobs"])
+        console.print()
+        show_jobs(console, status["jobs"])
     if not is_master and status["stages"]:
         console.print()
         _show_stages(console, "model", status["stages"])

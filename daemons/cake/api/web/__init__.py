@@ -1,0 +1,1 @@
+"""The chat page, the cluster page, and the admin API behind it."""
