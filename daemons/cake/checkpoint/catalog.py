@@ -16,12 +16,13 @@ from tempfile import TemporaryDirectory
 from blake3 import blake3
 from pydantic import TypeAdapter, ValidationError
 
-from cake.checkpoint import content, folder
+from cake.checkpoint import content, folder, gguf_file
+from cake.checkpoint.compressed import PARTS
 from cake.checkpoint.locate import Progress, locate
 from cake.checkpoint.quantize import convert, quantized
-from cake.checkpoint.spec import DENSE_KINDS, KINDS, CheckpointError, Contents, Spec, Tensor
+from cake.checkpoint.spec import CheckpointError, Spec, Tensor
 
-FORMAT = 1
+FORMAT = 2
 _DESCRIPTION, _SOURCES, _QUANTIZED = "checkpoint.json", "sources.json", "quantized.bin"
 
 
@@ -37,6 +38,11 @@ class Checkpoint:
     def digest(self) -> str:
         return blake3(repr((self.spec, sorted(self.digests.items()))).encode()).hexdigest()
 
+    def needed(self, layers: range) -> dict[str, Tensor]:
+        """The tensors of a stage that holds `layers`, with their companions."""
+        names = (name + part for name in self.spec.shapes(layers) for part in ("", *PARTS))
+        return {name: self.tensors[name] for name in names if name in self.tensors}
+
 
 def open_checkpoint(
     model: str, catalog: Path, progress: Progress, quantize: str | None = None
@@ -44,7 +50,7 @@ def open_checkpoint(
     """Return the description and the folder that holds its tokenizer."""
     try:
         path = locate(model, progress)
-        files = folder.files(path) if path.is_dir() else [path]
+        files = folder.files(path) if path.is_dir() else gguf_file.files(path)
         entry = catalog / (_key(files) + (f"-{quantize}" if quantize else ""))
         adapter = TypeAdapter(Checkpoint)
         with suppress(FileNotFoundError, ValidationError):
@@ -96,13 +102,13 @@ def _key(paths: list[Path]) -> str:
 
 
 def _describe(path: Path, tokenizer_folder: Path, progress: Progress) -> Checkpoint:
-    from cake.checkpoint.gguf_file import read_gguf
-
     progress("reading", 0, 0)
-    contents = (folder.read_folder if path.is_dir() else read_gguf)(path, tokenizer_folder)
-    tensors = _match(contents)
-    digests, done, total = {}, 0, sum(tensor.size for tensor in contents.tensors.values())
-    for tensor in contents.tensors.values():
+    contents = (folder.read_folder if path.is_dir() else gguf_file.read_gguf)(
+        path, tokenizer_folder
+    )
+    tensors, distinct = contents.tensors, dict.fromkeys(contents.tensors.values())
+    digests, done, total = {}, 0, sum(tensor.size for tensor in distinct)
+    for tensor in distinct:
         digests[tensor] = content.digest(tensor.path, tensor.offset, tensor.size)
         done += tensor.size
         progress("hashing", done, total)
@@ -133,22 +139,3 @@ def _quantize(
             for name in [name for name, tensor in tensors.items() if tensor == source]:
                 tensors[name], digests[name] = placed, hasher.hexdigest()
     return replace(checkpoint, tensors=tensors, digests=digests)
-
-
-def _match(contents: Contents) -> dict[str, Tensor]:
-    """Every tensor under our name for it. Nothing may be missing, left over or misshapen."""
-    tensors = {}
-    for name, shape in contents.spec.shapes(range(contents.spec.layers)).items():
-        stored = contents.names[name]
-        if (tensor := contents.tensors.get(stored)) is None:
-            raise CheckpointError(f"tensor {stored} is missing")
-        if tensor.shape != shape:
-            raise CheckpointError(f"tensor {stored} has shape {tensor.shape}, expected {shape}")
-        if tensor.kind not in (KINDS if len(shape) == 2 else DENSE_KINDS):
-            raise CheckpointError(
-                f"tensor {stored} has unsupported type {tensor.kind}; cake reads {', '.join(KINDS)}"
-            )
-        tensors[name] = tensor
-    if unused := sorted(contents.tensors.keys() - contents.names.values()):
-        raise CheckpointError(f"tensor {unused[0]} is not part of this architecture")
-    return tensors

@@ -1,12 +1,16 @@
 """Reads a folder in transformers' layout: config.json, tokenizer.json and safetensors."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from cake.checkpoint.families import find_family, read_spec, stored_names
+from cake.checkpoint import compressed
+from cake.checkpoint.config import read_spec
+from cake.checkpoint.families import find_family
+from cake.checkpoint.names import match, stored_biases
 from cake.checkpoint.spec import CheckpointError, Contents, Spec, Tensor
 
 CONFIG = "config.json"
@@ -21,6 +25,10 @@ OPTIONAL = (
     INDEX,
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Multi-token prediction, and a derived table that old checkpoints saved.
+_UNUSED = re.compile(r"^(model\.)?mtp\.|rotary_emb\.inv_freq$")
+_VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_NESTING = re.compile(r"^(model\.)?language_model\.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,35 +59,60 @@ def files(folder: Path) -> list[Path]:
     return needed + [folder / name for name in OPTIONAL if (folder / name).exists()]
 
 
-def folder_spec(folder: Path) -> Spec:
+def folder_spec(folder: Path) -> tuple[Spec, bool]:
+    """From config.json alone: the spec, and whether the head is tied to the embedding."""
     settings = read_json(folder / CONFIG)
-    return read_spec(find_family(settings.get("model_type"), gguf=False), settings)
+    compressed.check(_quantization(settings))
+    return read_spec(settings)
+
+
+def _quantization(settings: dict[str, Any]) -> Any:
+    return ((settings.get("text_config") or {}) | settings).get("quantization_config")
+
+
+def _text_tensors(folder: Path, multimodal: bool) -> dict[str, Tensor]:
+    """The text model's tensors, named as in a checkpoint that holds nothing else."""
+    tensors = {}
+    for file in weight_files(folder):
+        for name, tensor in _read_header(folder / file).items():
+            if _UNUSED.search(name) or (multimodal and _VISION.match(name)):
+                continue
+            if (plain := _NESTING.sub(r"\1", name)) in tensors:
+                raise CheckpointError(f"tensor {name} is stored twice")
+            tensors[plain] = tensor
+    return tensors
+
+
+def _without_blank_biases(spec: Spec, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some quantisers give a bias of zeros to every matrix that had none."""
+    real = stored_biases(spec)
+    spare = [name for name in stored if name.endswith(".bias") and name not in real]
+    blank = {name for name in spare if compressed.blank(stored[name])}
+    return {name: tensor for name, tensor in stored.items() if name not in blank}
 
 
 def read_folder(folder: Path, tokenizer_folder: Path) -> Contents:
     from transformers import PreTrainedTokenizerFast
 
-    settings, spec = read_json(folder / CONFIG), folder_spec(folder)
-    tensors = {
-        name: tensor
-        for file in weight_files(folder)
-        for name, tensor in _read_header(folder / file).items()
-        if not name.endswith("rotary_emb.inv_freq")  # old checkpoints saved this derived table
-    }
-    names = stored_names(find_family(settings["model_type"], gguf=False), spec, gguf=False)
-    if settings.get("tie_word_embeddings") and names["head"] not in tensors:
-        names["head"] = names["embedding"]
+    settings, (spec, tied) = read_json(folder / CONFIG), folder_spec(folder)
+    model_type = settings["model_type"]
+    stored = _text_tensors(folder, model_type in find_family(model_type, gguf=False).multimodal)
+    stored = compressed.gather(stored, _quantization(settings))
+    if _quantization(settings):
+        stored = _without_blank_biases(spec, stored)
+    spec, tensors = match(spec, stored, gguf=False, tied=tied)
     # Not AutoTokenizer: its classes rebuild the pre-tokenizer and drop what tokenizer.json says.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
     tokenizer.save_pretrained(tokenizer_folder)
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    stops = generation.get("eos_token_id"), settings.get("eos_token_id"), tokenizer.eos_token_id
+    sources = generation, settings, settings.get("text_config") or {}
+    stops = [*(source.get("eos_token_id") for source in sources), tokenizer.eos_token_id]
     ids = {
         i for stop in stops for i in (stop if isinstance(stop, list) else [stop]) if i is not None
     }
     sampling = {name: generation[name] for name in _SAMPLING if generation.get(name) is not None}
-    return Contents(spec, tensors, names, tuple(sorted(ids)), sampling)
+    return Contents(spec, tensors, tuple(sorted(ids)), sampling)
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:

@@ -1,93 +1,87 @@
-"""Reads a GGUF file, with its own tokenizer and chat template."""
+"""Reads a GGUF file, or the several parts of a split one."""
 
-from dataclasses import replace
+import re
+import struct
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import gguf
-
-from cake.checkpoint.families import find_family, read_spec, stored_names
+from cake.checkpoint import content
+from cake.checkpoint.gguf_header import Header, read_header
+from cake.checkpoint.gguf_settings import ROPE_TABLES, gguf_spec
+from cake.checkpoint.names import match
 from cake.checkpoint.spec import CheckpointError, Contents, Spec, Tensor
 
-# config.json's names for GGUF's keys.
-_REQUIRED = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-}
-_OPTIONAL = {
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rope_theta": "rope.freq_base",
-}
-_ROPE_DIVISORS = "rope_freqs.weight"
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Vocabularies that split digits apart first, which transformers' conversion leaves out.
 _SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 # Many files name only one of their stop tokens, so these are recognised by their text.
 _ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
 
 
-def read_gguf(path: Path, tokenizer_folder: Path) -> Contents:
-    try:
-        reader = gguf.GGUFReader(path)
-    except (ValueError, IndexError) as error:
-        raise CheckpointError(f"{path} is truncated, damaged or not GGUF: {error}") from None
-    fields = {name: field.contents() for name, field in reader.fields.items()}
-    if fields.get("split.count", 1) > 1:
-        raise CheckpointError(f"{path} is one part of a split GGUF, which is not supported")
-    family = find_family(fields.get("general.architecture"), gguf=True)
-    tensors = {
-        t.name: Tensor(
-            t.tensor_type.name, tuple(t.shape.tolist()[::-1]), str(path), t.data_offset, t.n_bytes
-        )
-        for t in reader.tensors
-    }
-    prefix = family.gguf_architecture + "."
-    own = {name.removeprefix(prefix): value for name, value in fields.items()}
-    spec = _with_gguf_rope(read_spec(family, _settings(own, tensors)), own, reader)
-    tensors.pop(_ROPE_DIVISORS, None)
-    names = stored_names(family, spec, gguf=True)
-    if names["head"] not in tensors:
-        names["head"] = names["embedding"]
-    return Contents(spec, tensors, names, _convert_tokenizer(path, fields, tokenizer_folder), {})
+def parts(name: str) -> list[str]:
+    """The names of all the files that belong with this one, in order."""
+    if not (found := _PART.fullmatch(name)) or not int(found[2]):
+        return [name]
+    return [f"{found[1]}-{n + 1:05}-of-{found[2]}.gguf" for n in range(int(found[2]))]
 
 
-def _settings(fields: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    if missing := [
-        key for key in (*_REQUIRED.values(), "tokenizer.ggml.tokens") if key not in fields
-    ]:
-        raise CheckpointError(f"the GGUF metadata lacks {missing[0]}")
-    if fields.get("expert_count"):
-        raise CheckpointError("mixtures of experts are not supported")
-    settings = {name: fields[key] for name, key in (_REQUIRED | _OPTIONAL).items() if key in fields}
-    factor = fields.get("rope.scaling.factor") or fields.get("rope.scale_linear")
-    scaling = fields.get("rope.scaling.type", "linear" if factor else "none")
-    if scaling not in ("none", "linear"):
-        raise CheckpointError(f"unsupported rope type {scaling!r}")
-    if scaling == "linear" and factor:
-        settings["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-    return settings | {
-        "vocab_size": len(fields["tokenizer.ggml.tokens"]),
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-    }
+def files(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in parts(path.name)]
 
 
-def _with_gguf_rope(spec: Spec, fields: dict[str, Any], reader: gguf.GGUFReader) -> Spec:
-    """GGUF orders q and k so that rope's pairs are adjacent, and stores llama3's scaling."""
-    if fields.get("rope.dimension_count", spec.head_size) != spec.head_size:
-        raise CheckpointError("rope over only part of a head is not supported")
-    frequencies = spec.rope_frequencies
-    for tensor in reader.tensors:
-        if tensor.name == _ROPE_DIVISORS:
-            frequencies = tuple(
-                f / d for f, d in zip(frequencies, tensor.data.tolist(), strict=True)
+def describe(headers: list[Header], *, with_data: bool) -> tuple[Spec, dict[str, Tensor]]:
+    """The headers alone are enough to refuse a model. Its rope may need the data."""
+    fields, stored = headers[0].fields, dict[str, Tensor]()
+    for index, header in enumerate(headers):
+        place = header.fields.get("split.no", 0), header.fields.get("split.count") or 1
+        if place != (index, len(headers)):
+            raise CheckpointError(
+                f"a file is part {place[0] + 1} of {place[1]} of a split GGUF; keep the parts "
+                f"together, named like NAME-00001-of-{place[1]:05}.gguf"
             )
-    return replace(spec, rope_frequencies=frequencies, rope_interleaved=True)
+        if twice := stored.keys() & header.tensors.keys():
+            raise CheckpointError(f"tensor {min(twice)} is stored twice")
+        stored |= header.tensors
+    found = {name: stored.pop(name) for name in ROPE_TABLES if name in stored}
+    tables = {name: _floats(name, tensor) for name, tensor in found.items() if with_data}
+    spec = gguf_spec(fields, stored, tables)
+    # The blocks after the last layer predict further tokens.
+    blocks = range(spec.layers, fields[f"{fields['general.architecture']}.block_count"])
+    extra = tuple(f"blk.{block}." for block in blocks)
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(extra)}
+    return match(spec, stored, gguf=True, tied=True)
+
+
+def read_gguf(path: Path, tokenizer_folder: Path) -> Contents:
+    headers = [_local_header(file) for file in files(path)]
+    spec, tensors = describe(headers, with_data=True)
+    stops = _convert_tokenizer(files(path)[0], headers[0].fields, tokenizer_folder)
+    return Contents(spec, tensors, stops, _sampling(headers[0].fields))
+
+
+def _local_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        header = read_header(file, str(path))
+    size = path.stat().st_size
+    if cut := [name for name, t in header.tensors.items() if t.offset + t.size > size]:
+        raise CheckpointError(f"{path} is truncated: it ends before the end of tensor {cut[0]}")
+    return header
+
+
+def _floats(name: str, tensor: Tensor) -> list[float]:
+    if tensor.kind != "F32":
+        raise CheckpointError(f"tensor {name} has unsupported type {tensor.kind}")
+    data = b"".join(content.pieces(tensor.path, tensor.offset, tensor.size))
+    return list(struct.unpack(f"<{tensor.size // 4}f", data))
+
+
+def _sampling(fields: dict[str, Any]) -> dict[str, float]:
+    """The converter copies these from generation_config.json, as float32."""
+    keys = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+    keys |= {name: name for name in ("top_k", "top_p", "min_p")}
+    found = {name: fields.get(f"general.sampling.{key}") for name, key in keys.items()}
+    return {name: round(value, 6) for name, value in found.items() if value is not None}
 
 
 def _convert_tokenizer(path: Path, fields: dict[str, Any], target: Path) -> tuple[int, ...]:

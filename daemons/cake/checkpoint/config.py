@@ -1,0 +1,103 @@
+"""A transformers config turned into a spec. transformers fills in defaults and computes rope."""
+
+from dataclasses import replace
+from typing import Any
+
+from cake.checkpoint.families import Family, Fields, find_family
+from cake.checkpoint.spec import CheckpointError, Rope, Spec
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+# Dynamic scaling starts only past the model's context, which no request may exceed.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
+# Text models with a type of their own that, on text alone, compute as their family does.
+_VISION_TEXT = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+
+
+def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
+    """`settings` are a config.json's. Also returns whether the head is tied to the embedding."""
+    from transformers import AutoConfig
+
+    family = find_family(settings.get("model_type"), gguf=False)
+    whole = AutoConfig.for_model(**settings)
+    config = whole.get_text_config()
+    if config.model_type not in _VISION_TEXT:
+        family = find_family(config.model_type, gguf=False)
+    elif config.model_type.startswith("qwen3"):
+        config.sliding_window = None
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
+    fields = _sizes(config) | {"storage": family.storage}
+    if config.model_type == "qwen3_vl_moe_text":
+        fields["storage"] = replace(family.storage, experts_transposed=True)
+    for part in family.parts:
+        fields |= part(config)
+    spec = Spec(**fields, **_ropes(family, config, fields["head_size"]))
+    return _checked(spec), bool(whole.tie_word_embeddings)
+
+
+def _sizes(config: Any) -> Fields:
+    if getattr(config, "use_bidirectional_attention", 0) or not getattr(config, "is_causal", 1):
+        raise CheckpointError("its attention is not causal, so it does not generate text")
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise CheckpointError(f"unsupported activation {activation!r}")
+    heads = config.num_attention_heads
+    return {
+        "kinds": ("full",) * config.num_hidden_layers,
+        "hidden": config.hidden_size,
+        "intermediate": getattr(config, "intermediate_size", 0),
+        "heads": heads,
+        "key_heads": config.num_key_value_heads,
+        "head_size": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "vocabulary": config.vocab_size,
+        "context": config.max_position_embeddings,
+        "norm_epsilon": config.rms_norm_eps,
+        "activation": _ACTIVATIONS[activation],
+    }
+
+
+def _checked(spec: Spec) -> Spec:
+    if min(spec.layers, spec.hidden, spec.heads, spec.key_heads, spec.context) < 1:
+        raise CheckpointError("its layers, heads, width and context must be positive numbers")
+    if spec.heads % spec.key_heads:
+        raise CheckpointError("the attention heads do not divide evenly among the key heads")
+    if "recurrent" in spec.kinds and not spec.recurrence:
+        raise CheckpointError("unsupported layer type 'linear_attention'")
+    if "window" in spec.kinds and (spec.window or 0) < 1:
+        raise CheckpointError("it has windowed layers but no sliding_window")
+    if spec.window >= spec.context and not spec.window_rope:  # nothing ever leaves the window
+        kinds = tuple("full" if kind == "window" else kind for kind in spec.kinds)
+        return replace(spec, kinds=kinds, window=0)
+    return spec
+
+
+def _ropes(family: Family, config: Any, head_size: int) -> Fields:
+    def rope(layer_type: str | None = None, length: int | None = None) -> Rope:
+        found = _rope(config, head_size, layer_type, length)
+        turned = 2 * len(found.frequencies)
+        if turned > head_size or (turned < head_size and not family.partial_rope):
+            raise CheckpointError(f"rope over {turned} of a head's {head_size} is not supported")
+        return found
+
+    parameters = config.rope_parameters
+    if "full_attention" in parameters:
+        return {"rope": rope("full_attention"), "window_rope": rope("sliding_attention")}
+    if parameters["rope_type"] == "longrope":
+        short = parameters["original_max_position_embeddings"], rope()
+        return {"rope": rope(length=config.max_position_embeddings), "short_rope": short}
+    return {"rope": rope()}
+
+
+def _rope(config: Any, head_size: int, layer_type: str | None, length: int | None) -> Rope:
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    if kind not in _ROPE_TYPES:
+        raise CheckpointError(f"unsupported rope type {kind!r}")
+    if kind == "default":
+        turned = int(head_size * (parameters.get("partial_rotary_factor") or 1))
+        powers = torch.arange(0, turned, 2) / turned
+        return Rope(tuple((1 / parameters["rope_theta"] ** powers).tolist()))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
+    return Rope(tuple(frequencies.tolist()), float(scale))
