@@ -4,38 +4,56 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from math import prod
 
-from cake.checkpoint.spec import Spec, Tensor
+from cake.checkpoint.compressed import held
+from cake.checkpoint.spec import Spec, Tensor, is_matrix
 from cake.cluster.costs import Demand, Part
 from cake.wire.stages import PAGE_TOKENS
 
+_SPARSE = 4  # experts for each active one
 
-def _part(tensors: Iterable[Tensor]) -> Part:
+
+def _part(spec: Spec, tensors: Mapping[str, Tensor], names: Iterable[str], kind: str) -> Part:
+    """Every expert takes memory, but a token is multiplied only by the active ones."""
     size, weights = 0, Counter[str]()
-    for tensor in tensors:
-        size += tensor.size
-        if len(tensor.shape) == 2:
-            weights[tensor.kind] += prod(tensor.shape)
-    return Part(size, weights)
+    for name in names:
+        tensor = held(tensors[name])
+        if is_matrix(name, tensor.shape):
+            size += tensor.size
+            weights[tensor.kind] += round(prod(tensor.shape) * spec.share_used(name))
+        else:
+            size += 4 * prod(tensor.shape)
+    return Part(size, weights, kind)
+
+
+def _scratch_numbers(spec: Spec) -> int:
+    """The stage's buffers, then the products' operands and the copies on their way to the wire."""
+    widths = spec.widths()
+    count = sum(widths.values()) + widths["gated"] + 9 * spec.hidden
+    if experts := spec.experts:
+        count += experts.active * (4 * experts.intermediate + 2 * spec.hidden)
+    return count
 
 
 def demand_of(spec: Spec, tensors: Mapping[str, Tensor], dtype: str) -> Demand:
-    slots, queries = spec.slots(), spec.heads * spec.head_size
     padded = -(-spec.head_size // 32) * 32  # as the CPU's pages store a head
-    kv_numbers = 2 * spec.key_heads * spec.head_size
-    # The stage's buffers, then the products' operands and the copies on their way to the wire.
-    widths = 2 * spec.hidden + 2 * queries + kv_numbers + 3 * spec.intermediate
-    widths += spec.intermediate + 8 * spec.hidden
+    layers = (
+        _part(spec, tensors, (f"{layer}.{slot}" for slot in spec.slots(layer)), kind)
+        for layer, kind in enumerate(spec.kinds)
+    )
     return Demand(
-        layers=tuple(_part(tensors[f"{n}.{slot}"] for slot in slots) for n in range(spec.layers)),
-        head=_part([tensors["head"], tensors["norm"]]),
-        embedding=tensors["embedding"].size,
+        layers=tuple(layers),
+        head=_part(spec, tensors, ["head", "norm"], "full"),
+        embedding=held(tensors["embedding"]).size,
         tied=tensors["embedding"] == tensors["head"],
         context=spec.context,
-        kv_numbers=kv_numbers,
+        kv_numbers=2 * spec.key_heads * spec.head_size,
         kv_bytes=2 * spec.key_heads * padded * (4 if dtype == "float32" else 2),
         queries_per_key=spec.heads // spec.key_heads,
         hidden_row=4 * spec.hidden,
-        scratch_row=4 * widths,
+        scratch_row=4 * _scratch_numbers(spec),
         logits_row=4 * spec.vocabulary,
         page=PAGE_TOKENS,
+        window=spec.window if "window" in spec.kinds else 0,
+        state_bytes=spec.recurrence.state_bytes if spec.recurrence else 0,
+        sparse=bool(spec.experts and spec.experts.count >= _SPARSE * spec.experts.active),
     )

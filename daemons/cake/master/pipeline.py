@@ -164,8 +164,7 @@ class Pipeline:
 
     def _assignment(self, stage: Stage, load: bool) -> Assign:
         checkpoint, blobs = self._checkpoint, {}
-        for name in checkpoint.spec.shapes(stage.layers):
-            tensor = checkpoint.tensors[name]
+        for name, tensor in checkpoint.needed(stage.layers).items():
             place = (tensor.path, tensor.offset) if stage.node.owner else (None, 0)
             blobs[name] = Blob(
                 checkpoint.digests[name], tensor.size, tensor.kind, tensor.shape, *place
@@ -175,7 +174,7 @@ class Pipeline:
             stage=stage.id,
             model=self._model,
             model_digest=checkpoint.digest,
-            spec=asdict(checkpoint.spec),
+            spec=asdict(checkpoint.spec.within(self.plan.context)),
             first_layer=stage.layers[0],
             last_layer=stage.layers[-1],
             tensors=blobs,

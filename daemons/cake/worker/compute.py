@@ -28,7 +28,8 @@ class Runner:
         total, self._hidden = sum(tensor.size for tensor in tensors.values()), spec.hidden
         weights = Weights(self._ops, tensors, lambda done: tell(Progress("loading", done, total)))
         layers = range(assign.first_layer, assign.last_layer + 1)
-        self._stage = Stage(self._ops, spec, layers, weights, assign.pages, assign.step_tokens)
+        sizes = assign.pages, assign.step_tokens, assign.window_pages, assign.states
+        self._stage = Stage(self._ops, spec, layers, weights, *sizes)
         self.is_last = self._stage.is_last
 
     def warm_up(self) -> Loaded:
@@ -50,7 +51,7 @@ class Runner:
             inputs = np.frombuffer(step.inputs, "<i4")
         else:
             inputs = np.frombuffer(step.inputs, "<f4").reshape(-1, self._hidden)
-        return self._stage.forward(inputs, step.spans, rows)
+        return self._stage.compute(inputs, step.spans, rows)
 
     def export(self, spans: Sequence[Span], hidden: Buffer) -> tuple[bytes, list[int]]:
         """The rows for the next stage, and the spans that have any which are not numbers."""
