@@ -22,14 +22,14 @@ def _sockets(node: Node) -> Sockets:
     return node.report.sockets if node.report else ()
 
 
-def could_meet(node: Node, wanted: Wanted) -> bool:
+def _could_meet(node: Node, wanted: Wanted) -> bool:
     return bool(allocate(_sockets(node), (), *CpuRequest.parse(wanted.cpus or "all")))
 
 
 def refuse_impossible(wanted: Wanted, nodes: Sequence[Node]) -> None:
     """Raises PlanError if every node has said what it offers, and none offers enough."""
     reports = [(node.name, node.report) for node in nodes if node.report]
-    if 0 < len(reports) == len(nodes) and not any(could_meet(node, wanted) for node in nodes):
+    if 0 < len(reports) == len(nodes) and not any(_could_meet(node, wanted) for node in nodes):
         offers = ", ".join(f"{name} offers {report.resources}" for name, report in reports)
         raise PlanError(f"no node could ever meet --cpus '{wanted.cpus}': {offers}")
 
@@ -43,9 +43,12 @@ class Claims:
         for stage in taken:
             self._held.setdefault(stage.slot.node, []).append(stage.slot.claim)
         self.granted: dict[str, Claim] = {}
+        self.busy: list[Node] = []  # which will do once other models let go
         for node in nodes:
             if (cpus := self._choose(node, nodes)) is not None:
                 self.granted[node.key] = Claim(self._tenant, cpus, wanted.pin)
+            elif _could_meet(node, wanted):
+                self.busy.append(node)
 
     def _choose(self, node: Node, nodes: Sequence[Node]) -> tuple[int, ...] | None:
         held, sockets = self._held[node.key], _sockets(node)
@@ -66,10 +69,10 @@ class Claims:
 
     def fraction(self, node: Node) -> float:
         """Of the CPUs with which the node measured its speed, how many the model would have."""
-        count = len(self.granted[node.key].cpus) or self._left(node)
+        count = len(self.granted.get(node.key, Claim()).cpus) or self._left(node)
         return max(count, 1) / sum(map(len, _sockets(node)))
 
-    def explain(self, nodes: Iterable[Node]) -> str:
+    def explain(self) -> str:
         def holders(node: Node) -> str:
             uses = {
                 f"{c.tenant} holds {len(c.cpus)}" if c.cpus else f"{c.tenant} keeps at least 1"
@@ -78,7 +81,7 @@ class Claims:
             return f"on {node.name} ({node.status()['resources']}) {' and '.join(sorted(uses))}"
 
         wish = f"'{self._wanted.cpus}'" if self._wanted.cpus else "a CPU to share"
-        return f"it needs {wish}, but {'; '.join(map(holders, nodes))}"
+        return f"it needs {wish}, but {'; '.join(map(holders, self.busy))}"
 
 
 def _cpus(claims: Iterable[Claim]) -> set[int]:

@@ -13,6 +13,7 @@ from cake.checkpoint.catalog import Checkpoint
 from cake.checkpoint.quantize import quantized
 from cake.cluster import topology
 from cake.cluster.costs import ATTENTION, Placed, Slot
+from cake.cluster.cpus import Claim
 from cake.cluster.placement import (
     Pin,
     Plan,
@@ -23,6 +24,8 @@ from cake.cluster.placement import (
     make_plan,
     remaining,
 )
+from cake.host.requests import describe_request
+from cake.master.cpus import Claims, CpusBusyError, refuse_impossible
 from cake.master.demand import demand_of
 from cake.master.node import Node
 from cake.master.nodes import Nodes
@@ -61,6 +64,14 @@ def _agreed_rates(device: Device, key: str, others: Iterable[Device]) -> tuple[f
         for phase, own in enumerate(device.rates[key])
     )
     return token, prompt
+
+
+def _scaled(rates: tuple[float, float], fraction: float) -> tuple[float, float]:
+    return rates[0] * fraction, rates[1] * fraction
+
+
+def _outline(plan: Plan) -> object:
+    return plan.context, [(s.slot.node, s.slot.device, s.layers) for s in plan.stages]
 
 
 class Planner:
@@ -117,7 +128,9 @@ class Planner:
                 while node.link is link and self._unmeasured(node) and not node.status()["error"]:
                     await self._nodes.changes.wait()
 
-    def _slots(self, nodes: Sequence[Node]) -> list[Slot]:
+    def _slots(self, nodes: Sequence[Node], busy_too: bool = False) -> list[Slot]:
+        """On the nodes that have the CPUs, or with `busy_too`, that would if they were free."""
+        claims = self._claims(nodes)
         pools: dict[str, list[Device]] = defaultdict(list)
         everything = [device for node in self._nodes.up() for device in _devices(node)]
         for device in everything:
@@ -136,18 +149,26 @@ class Planner:
                 overhead=device.overhead,
                 tflops=device.tflops,
                 rates={
-                    kind: _agreed_rates(device, self._measure.key(kind), everything)
+                    kind: _scaled(
+                        _agreed_rates(device, self._measure.key(kind), everything),
+                        claims.fraction(node) if device.id == "cpu" else 1,
+                    )
                     for kind in self._measure.kinds
                 },
                 round_trip=node.round_trip,
                 bandwidth=node.bandwidth,
                 local=bool(node.owner),
+                claim=claims.granted.get(node.key, Claim()),
             )
             for node in nodes
             if node.state == "up" and not self._unmeasured(node)
+            if node.key in claims.granted or (busy_too and node in claims.busy)
             for device in _devices(node)
         ]
         return remaining(slots, self._taken())
+
+    def _claims(self, nodes: Sequence[Node]) -> Claims:
+        return Claims(self._wanted, nodes, self._taken())
 
     def _pins(self, nodes: Sequence[Node]) -> tuple[Pin, ...]:
         if self._wanted.topology_text is None:
@@ -162,9 +183,21 @@ class Planner:
         return topology.pins(list(self._workers.values()), len(self._demand.layers), found, local)
 
     def plan(self, nodes: Sequence[Node]) -> Plan:
-        if not (slots := self._slots(nodes)):
+        """Raises CpusBusyError if all that it lacks is CPUs that other models hold."""
+        refuse_impossible(self._wanted, self._nodes.all)
+        try:
+            return self._plan(nodes, self._slots(nodes))
+        except ShortfallError:
+            if not (claims := self._claims(nodes)).busy:
+                raise
+        self._plan(nodes, self._slots(nodes, busy_too=True))
+        raise CpusBusyError(claims.explain())
+
+    def _plan(self, nodes: Sequence[Node], slots: list[Slot]) -> Plan:
+        if not slots:
+            which = f" with the CPUs for '{self._wanted.cpus}'" if self._wanted.cpus else ""
             causes = [f"{n.name}: {n.status()['error'] or n.state}" for n in self._nodes.all]
-            raise ShortfallError("; ".join(["no worker is up", *causes]))
+            raise ShortfallError("; ".join([f"no worker{which} is up", *causes]))
         return make_plan(self._demand, replace(self._wish, pins=self._pins(nodes)), slots)
 
     def plan_near(self, nodes: Sequence[Node], layout: Sequence[Where]) -> Plan:
@@ -179,6 +212,8 @@ class Planner:
 
     def improves(self, new: Plan, old: Plan) -> bool:
         """The user's own rule about who takes part counts for more than our prediction."""
+        if _outline(new) == _outline(old):
+            return False  # only its share of the CPUs has changed, which running stages follow
         by_rule = self._wanted.strategy != "auto" or self._wanted.topology_text is not None
         return bool(new.nodes - old.nodes) if by_rule else new.beats(old)
 
@@ -191,6 +226,7 @@ class Planner:
         return {
             "id": self._wanted.id,
             "stages": [describe_stage(nodes[stage.slot.node], stage) for stage in plan.stages],
+            "cpu_request": describe_request(self._wanted.cpus, self._wanted.pin),
             "context": plan.context,
             "kv_tokens": plan.kv_tokens,
             "predicted": vars(plan.prediction),
