@@ -3,11 +3,11 @@
 import io
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Annotated, Any, TypeVar, cast
+from typing import IO, Annotated, Any, cast
 
 import typer
 from rich.console import Console
@@ -15,23 +15,21 @@ from rich.console import Console
 from cake.ctl import display, job_file, views
 from cake.ctl.bars import Bars
 from cake.ctl.client import Client
-from cake.ctl.private import naming
+from cake.ctl.options import Cpus, Pin, naming
 from cake.ctl.watching import AsJson
-from cake.host.requests import checked_request
 from cake.service.errors import CommandError
 
-T = TypeVar("T")
 Job = dict[str, Any]
 JobId = Annotated[int, typer.Argument(metavar="ID", help="From `submit` or `jobs`.")]
 
 _MOST_NAME = 200
 
 
-def _parsed(flag: str, parse: Callable[[str], T], text: str | None) -> T | None:
+def _array(text: str | None) -> list[range] | None:
     try:
-        return None if text is None else parse(text)
+        return None if text is None else job_file.parse_array(text)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from None
+        raise typer.BadParameter(str(error), param_hint="--array") from None
 
 
 def _opened(path: Path, mode: str) -> AbstractContextManager[IO[bytes]]:
@@ -63,11 +61,8 @@ def submit(
     array: Annotated[
         str | None, typer.Option(metavar="1-100", help="Only these requests, counted from 1.")
     ] = None,
-    cpus: Annotated[
-        str | None,
-        typer.Option(metavar="REQUEST", help="CPUs of the model's own, as for `load`."),
-    ] = None,
-    pin: Annotated[bool, typer.Option("--pin", help="Bind the model to its CPUs.")] = False,
+    cpus: Cpus = None,
+    pin: Pin = False,
     as_json: AsJson = False,
 ) -> None:
     """Queue a file of requests, to run whenever the model has room.
@@ -78,8 +73,8 @@ def submit(
     cakectl submit night.jsonl
     cakectl submit night.jsonl --array 1-100 --name trial --cpus "4 compact" --pin
     """
-    picked = _parsed("--array", job_file.parse_array, array)
-    request = {"cpus": _parsed("--cpus", checked_request, cpus), "pin": pin}
+    picked = _array(array)
+    request = {"cpus": cpus, "pin": pin}
     if name and len(name) > _MOST_NAME:
         raise typer.BadParameter(f"it is over {_MOST_NAME} characters", param_hint="--name")
     name = name or (None if str(file) == "-" else typer.format_filename(file.name))
