@@ -20,7 +20,7 @@ class Cluster:
     def __init__(self, site, source):
         self.worker, self.source = site.worker("w", "--cpus=2"), source
         self.master = site.master(None, "--no-local-worker", workers=[self.worker]).healthy()
-        eventually(lambda: self.master.node("w")["state"] == "up")
+        eventually(lambda: self.master.status()["nodes"][0]["state"] == "up")
         self.cpus = {cpu for socket in self.master.node("w")["sockets"] for cpu in socket}
         self.control = Client(self.master.socket)
 

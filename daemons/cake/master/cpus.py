@@ -89,4 +89,5 @@ def _cpus(claims: Iterable[Claim]) -> set[int]:
 
 
 def _machine(node: Node) -> str:
-    return node.report.devices[0].pool if node.report and node.report.devices else node.key
+    devices = node.report.devices if node.report else ()
+    return next((device.pool for device in devices if device.id == "cpu"), node.key)

@@ -13,7 +13,7 @@ import psutil
 import trio
 
 from cake.cluster.cpus import Claim
-from cake.host.cpus import Cpus, detect_cpus
+from cake.host.cpus import Cpus
 from cake.net.link import Link, LinkError, PeerError
 from cake.service.children import child, describe_exit
 from cake.service.logs import Journal
@@ -52,12 +52,9 @@ class StageProcess:
 
 
 class Processes:
-    def __init__(
-        self, nursery: trio.Nursery, journal: Journal, cpus: Cpus | int, cuda: bool = False
-    ) -> None:
+    def __init__(self, nursery: trio.Nursery, journal: Journal, cpus: Cpus) -> None:
         self._nursery, self._journal = nursery, journal
-        self.cuda = cuda  # whether a new process prepares for a card
-        cpus = detect_cpus() if isinstance(cpus, int) else cpus
+        self.cuda = False  # whether a new process prepares for a card
         self._shares = Shares(cpus)
         self._environment = {
             # The most that any stage may have, since a spare does not know its job.
