@@ -4,35 +4,35 @@ import os
 
 from cake.kernels.backend import Backend
 from cake.kernels.draws import Choose
+from cake.model.sampling import sample
 
 
 def open_backend(target: str, dtype: str) -> tuple[Backend, str]:
-    """`target` is "cpu" or a card's UUID. Returns the back end and its name."""
-    ops: Backend
+    """Returns the back end and its name.
+
+    `target` is "cpu", or a card's UUID, with " torch" after it if Triton does not work there.
+    """
     if target == "cpu":
         from cake.kernels.cpu.backend import Cpu
+        from cake.kernels.cpu.isa import best_isa
 
-        ops = Cpu(dtype)
-    else:
-        from cake.kernels.reference import Reference
+        return Cpu(dtype), f"numba, {best_isa().name}"
+    uuid, _, plain = target.partition(" ")
+    os.environ["CUDA_VISIBLE_DEVICES"] = uuid  # read when CUDA starts, which it has not yet
+    from cake.kernels.cuda.card import Card
 
-        os.environ["CUDA_VISIBLE_DEVICES"] = target  # read when CUDA starts, which it has not yet
-        ops = Reference("cuda", dtype)
-    return ops, describe(ops)
+    if plain:
+        from cake.kernels.cuda.staged import Staged
 
+        return Staged(Card.find(), dtype), "torch"
+    from cake.kernels.cuda.backend import Cuda
 
-def describe(ops: Backend) -> str:
-    """The back end's name."""
-    if hasattr(ops, "device"):
-        return "torch"
-    from cake.kernels.cpu.isa import best_isa
-
-    return f"numba, {best_isa().name}"
+    return Cuda(Card.find(), dtype), "triton"
 
 
 def chooser(ops: Backend) -> Choose | None:
-    """Sampling on the device, where the logits are not already on the host."""
-    return getattr(ops, "choose", None)
+    """Sampling on the device, unless the host is to do it."""
+    return ops.chooser(sample) if hasattr(ops, "chooser") else None
 
 
 def notes(ops: Backend) -> list[str]:
