@@ -1,13 +1,12 @@
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
-export MODEL PROMPT
+export MODEL PROMPT ROLE
 
 BIN := .venv/bin
 TORCH_NEEDS := networkx setuptools sympy
 INSTALLED := .venv/installed
 
-.PHONY: install run test lint bench lock
+.PHONY: install run node test test-compose test-systemd lint bench lock
 
 install: $(INSTALLED)
 
@@ -20,10 +19,17 @@ $(INSTALLED): pyproject.toml requirements.lock
 	touch $@
 
 run: install
-	@$(BIN)/cakectl run --temperature 0 --max-tokens 200 -- "$$MODEL" "$$PROMPT"
+	@$(BIN)/cakectl run --temperature 0 --max-tokens 200 -- \
+		"$${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" "$$PROMPT"
+
+node:
+	@scripts/node.sh
 
 test: install
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-compose test-systemd: test-%: install
+	$(BIN)/pytest -rs --numprocesses 0 tests/deploy/check_$*.py $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from cake.net.identity import weakness
-from cake.service.settings import UsageError, read_text
+from cake.service.settings import UsageError, bare, read_text, user_path
 
+_LONGEST = 4096
 HOW_TO_MAKE_A_KEY = (
     "make one with `cakectl keygen` and give it to every node as CAKE_CLUSTER_KEY, "
     "or in a file that CAKE_CLUSTER_KEY_FILE names"
@@ -20,14 +21,22 @@ def _credential(variable: str) -> str | None:
 
 
 def read_secret(variable: str) -> str | None:
-    value, file = os.environ.get(variable, "").strip(), os.environ.get(f"{variable}_FILE")
-    if not (file := file or (None if value else _credential(variable))):
-        return value or None
+    value, given = (bare(os.environ.get(name, "")) for name in (variable, f"{variable}_FILE"))
+    if not (file := given or (None if value else _credential(variable))):
+        return _checked(value, variable) or None
     if value:
         raise UsageError(f"set {variable} or {variable}_FILE, not both")
-    if not (value := read_text(Path(file).expanduser()).strip()):
+    if not (value := bare(read_text(user_path(file)))):
         raise UsageError(f"{file}, which {variable}_FILE names, is empty")
-    return value
+    return _checked(value, file)
+
+
+def _checked(secret: str, source: str) -> str:
+    if len(secret) > _LONGEST:
+        raise UsageError(f"{source} is too long for a key, with over {_LONGEST} characters")
+    if not secret.isprintable():
+        raise UsageError(f"{source} must hold only the key, as one line of UTF-8 text")
+    return secret
 
 
 def read_cluster_key() -> str | None:

@@ -2,6 +2,8 @@
 
 import argparse
 import difflib
+import os
+import re
 import socket as sockets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +23,9 @@ from pydantic import (
 from cake.host.requests import checked_request
 from cake.net.address import Address
 
+_MOST_FILE = 16 << 20
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
 
 class UsageError(Exception):
     """The daemon was started wrongly. The message says how to put it right."""
@@ -34,8 +39,19 @@ def _items(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def bare(text: str) -> str:
+    """Without the mark, spaces and quotes that an editor or `docker run --env-file` leaves."""
+    text = text.lstrip("\ufeff").strip()
+    return text[1:-1] if text[1:] and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def user_path(path: str | Path) -> Path:
+    """Path.expanduser would raise for an unknown user."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 HostPort = Annotated[Address, BeforeValidator(_address)]
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[Path, AfterValidator(user_path)]
 CpuText = Annotated[str, AfterValidator(checked_request)]
 Strategy = Literal["auto", "proportional"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
@@ -47,7 +63,9 @@ def option(default: Any, metavar: str, help: str, **limits: Any) -> Any:
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
+    )
     role: ClassVar[str]
 
     state_dir: UserPath | None = option(None, "DIR", "saved state and the weight cache")
@@ -87,14 +105,19 @@ class Settings(BaseModel):
     @classmethod
     def load(cls, arguments: Sequence[str], environment: Mapping[str, str]) -> Self:
         flags = _read_flags(cls, arguments)
-        config = flags.pop("config", None) or environment.get("CAKE_CONFIG")
-        found = _read_toml(Path(config).expanduser(), cls.model_fields) if config else {}
+        config = flags.pop("config", None) or bare(environment.get("CAKE_CONFIG", ""))
+        found = _read_toml(user_path(config), cls.model_fields) if config else {}
         for name in cls.model_fields:
-            if value := environment.get(variable := f"CAKE_{name.upper()}", "").strip():
+            if value := bare(environment.get(variable := f"CAKE_{name.upper()}", "")):
                 found[name] = value, variable
         found |= {name: (value, _flag(name)) for name, value in flags.items()}
+        for value, source in found.values():
+            if any(_NOT_TEXT.search(str(v)) for v in (value if type(value) is list else [value])):
+                raise UsageError(f"{source} cannot be {value!r}: it is not UTF-8 text")
         try:
             return cls(**{name: value for name, (value, _) in found.items()})
+        except OverflowError:  # which ByteSize lets through
+            raise UsageError("--memory and --cache-size must be finite sizes") from None
         except ValidationError as error:
             problem = error.errors()[0]
             value, source = found[str(problem["loc"][0])]
@@ -206,7 +229,7 @@ def _read_flags(settings: type[Settings], arguments: Sequence[str]) -> dict[str,
 def _read_toml(path: Path, known: Iterable[str]) -> dict[str, tuple[Any, str]]:
     try:
         table = tomli.loads(read_text(path))
-    except tomli.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     for key in table:
         if key not in known:
@@ -216,8 +239,13 @@ def _read_toml(path: Path, known: Iterable[str]) -> dict[str, tuple[Any, str]]:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            if len(text := file.read(_MOST_FILE + 1)) > _MOST_FILE:
+                raise UsageError(f"{path} is over the limit of {_MOST_FILE >> 20} MiB")
+        return text
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except ValueError:
+        raise UsageError(f"{str(path)!r} is not a path") from None
