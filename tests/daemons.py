@@ -63,12 +63,10 @@ class Daemon:
     def __init__(self, site, role, name, port, host, options, environment):
         self.name, self.port, self.host, self.address = name, port, host, f"127.0.0.1:{port}"
         self.state, self.socket = site.folder / name, site.folder / f"{name}.sock"
-        self._log, self.environment = site.folder / f"{name}.log", site.environment | environment
-        program = (
-            [*host.prefix, BIN / f"cake-{role}"]
-            if host
-            else [BIN / f"cake-{role}", "--no-discovery"]
-        )
+        command = BIN / (environment.pop("program", None) or f"cake-{role}")
+        self._log = site.folder / f"{name}-{len(site.daemons)}.log"
+        self.environment = site.environment | {"CAKE_ROLE": role} | environment
+        program = [*host.prefix, command] if host else [command, "--no-discovery"]
         places = [f"--state-dir={self.state}", f"--socket={self.socket}"]
         self._command = [*program, "--device=cpu", f"--name={name}", *places, *map(str, options)]
         self.state.mkdir(exist_ok=True)
