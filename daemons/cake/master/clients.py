@@ -10,6 +10,7 @@ from typing import Any
 
 import trio
 
+from cake.master.admin import Admin
 from cake.master.cluster import Cluster
 from cake.master.commands import Commands
 from cake.master.http import api_key, serve_api
@@ -43,10 +44,18 @@ async def serve_clients(
 
     commands = common_commands(status, service.journal)
     commands |= Commands(cluster, defaults).table() | JobCommands(jobs, defaults).table()
-    http = partial(serve_api, origins=doors.origins, tls=doors.tls)
     async with background() as nursery:
+        admin = Admin(cluster, commands, status, folder, nursery)
+        cluster.observe = admin.metrics.observe
+        http = partial(
+            serve_api,
+            routes=admin.routes(),
+            observe=cluster.observe,
+            origins=doors.origins,
+            tls=doors.tls,
+        )
         nursery.start_soon(jobs.run, service.leaving)
-        nursery.start_soon(serve_control, doors.control, commands)
+        nursery.start_soon(serve_control, doors.control, admin.commands())
         nursery.start_soon(http, doors.api, cluster, api_key(api, folder))
         nursery.start_soon(keep_systemd_told, status)
         log.info("listening", api=url, socket=doors.control.getsockname())

@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 
+from cake.api.records import Observer
 from cake.checkpoint.spec import CheckpointError
 from cake.cluster.costs import Placed
 from cake.cluster.placement import PlanError
@@ -38,6 +39,7 @@ class Cluster:
         self._deployments: dict[str, Deployment] = {}
         self.jobs: dict[str, int] = {}  # the job that is using each model
         self.borrowed: set[str] = set()  # models that are loaded only for a job
+        self.observe: Observer | None = None  # told of each request as it ends
         discovered_at = trio.current_time() + (discovery.WAIT if search else 0)
         self.shared = Shared(
             nodes, state, folder / "catalog", self._taken, discovered_at, worker_wait

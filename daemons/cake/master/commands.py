@@ -43,7 +43,8 @@ class Commands:
         return wanted
 
     async def chat(self, arguments: Arguments, send: Send) -> None:
-        result = await call(self._cluster, "/v1/chat/completions", arguments["body"], emit=send)
+        cluster, path = self._cluster, "/v1/chat/completions"
+        result = await call(cluster, path, arguments["body"], emit=send, observe=cluster.observe)
         if result.status != 200:
             raise CommandError(result.body["error"]["message"])
 
