@@ -38,6 +38,13 @@ def inputs_for(rng, kind):
     )
 
 
+def needing_no_rounding(rng, rows, inputs):
+    """8-bit numbers that fill the range in every block, so that even fast products are exact."""
+    x = rng.integers(-127, 128, (rows, inputs))
+    x[:, 5::32] = rng.choice([-127, 127], x[:, 5::32].shape)
+    return x * 2.0 ** rng.integers(-8, -4, (rows, 4)).repeat(256, axis=1)[:, :inputs]
+
+
 def linear(backend, weights, x, start, add, bias=None):
     out = filled(backend, start)
     backend.linear(filled(backend, x), backend.matrix(weights, bias), out, add)
@@ -62,10 +69,16 @@ def test_linear_on_ragged_shapes(kind, dtype):
     for rows in [*range(1, 11), 17, 70]:
         outputs, inputs, add = int(rng.integers(50, 150)), inputs_for(rng, kind), rows % 2 == 0
         weight, values = random_weight(rng, kind, outputs, inputs)
-        x, start = rng.standard_normal((rows, inputs)), rng.standard_normal((rows, outputs))
-        expected = linear(Reference("cpu", "float32"), [weight], x, start, add)
-        assert_close(expected, x @ values.T + add * start, 1e-5)
-        assert_close(linear(Cpu(dtype), [weight], x, start, add), expected, TOLERANCE[dtype])
+        x, start = needing_no_rounding(rng, rows, inputs), rng.standard_normal((rows, outputs))
+        for backend in [Cpu(dtype)] + [Reference("cpu", dtype)] * (dtype == "float32"):
+            assert_close(linear(backend, [weight], x, start, add), x @ values.T + add * start, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_K", "Q6_K", "INT4_128"])
+def test_activations_are_rounded_to_the_nearest(kind):
+    rng = np.random.default_rng(2)
+    (weight, values), x = random_weight(rng, kind, 256, 2048), rng.standard_normal((9, 2048))
+    assert_close(linear(Cpu("bfloat16"), [weight], x, x[:, :256], False), x @ values.T, 0.011)
 
 
 def test_linear_stacks_matrices_of_mixed_kinds_read_in_several_chunks():
@@ -276,7 +289,7 @@ EVERY_PRODUCT = "shapes and bfloat16 and not (_64 or FP8_128 or 128_F32 or INT4_
     [
         ("AVX-VNNI", "avx2 fma f16c avxvnni", "shapes and bfloat16 and (Q4_K or Q8_0 or IQ4_NL)"),
         ("AVX2", "avx2 fma f16c", f"{EVERY_PRODUCT} or attention and float16 or delta_net"),
-        ("portable", "sse2", f"{EVERY_PRODUCT} or rounding"),
+        ("portable", "sse2", f"{EVERY_PRODUCT} or half_precision"),
     ],
     ids=["vnni256", "avx2", "sse2"],
 )

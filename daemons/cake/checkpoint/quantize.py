@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from math import prod
 
-from cake.checkpoint.spec import DENSE_KINDS, Tensor
+from cake.checkpoint.compressed import PARTS
+from cake.checkpoint.spec import DENSE_KINDS, Tensor, is_matrix
 
 _BLOCK = 32
 _BLOCK_BYTES = {"Q8_0": 34, "Q4_0": 18}
@@ -14,8 +15,8 @@ _KEPT = (".router", ".shared.score", ".delta.beta", ".delta.step")
 
 def quantized(name: str, tensor: Tensor, choice: str) -> Tensor:
     """What the tensor becomes. The embedding and head keep 8 bits, where 4 cost the most."""
-    matrix = len(tensor.shape) > 1 and not name.endswith((*_KEPT, ".bias", ".convolution"))
-    if tensor.kind not in DENSE_KINDS or ":" in name or not matrix or tensor.shape[-1] % _BLOCK:
+    matrix = is_matrix(name, tensor.shape) and not name.endswith((*_KEPT, *PARTS))
+    if tensor.kind not in DENSE_KINDS or not matrix or tensor.shape[-1] % _BLOCK:
         return tensor
     kind = "Q8_0" if name in ("embedding", "head") else choice.upper()
     size = prod(tensor.shape) // _BLOCK * _BLOCK_BYTES[kind]

@@ -28,7 +28,7 @@ def reader(
         assert not how
         if tensor.kind in RARE_KINDS:
             return partial(_decoded, tensor)
-        return partial(_columns if getattr(tensor, "transposed", False) else _stored, tensor)
+        return partial(_columns if tensor.transposed else _stored, tensor)
     if packed.startswith("INT4"):
         return partial(_int4, tensor, scales, zeros)
     return partial(_mxfp4 if packed == "MXFP4" else _fp8, tensor, scales)

@@ -87,8 +87,6 @@ class Layout:
     def scales(self) -> int:
         return int(self.record["scales"].shape[0])
 
-    halves = scales
-
     @property
     def minimums(self) -> bool:
         return self.scales == 2

@@ -149,16 +149,16 @@ def _rotate(step: Any, row: int, head: int, scale: Any, out: Any) -> None:
     """Write the pairs' first halves and then their second: any order serves a dot product."""
     half, x = step.pairs, _head(step, row, head)
     turns = floats(step.turns + 8 * row * half)
-    if step.interleaved:
+    if step.interleaved:  # a loop with two stores would not be vectorised
         for i in range(half):
-            out[i], out[half + i] = x[2 * i], x[2 * i + 1]
+            out[i] = (x[2 * i] * turns[i] - x[2 * i + 1] * turns[half + i]) * scale
+        for i in range(half):
+            out[half + i] = (x[2 * i + 1] * turns[i] + x[2 * i] * turns[half + i]) * scale
     else:
-        for i in range(2 * half):
-            out[i] = x[i]
-    for i in range(half):
-        a, b = out[i] * scale, out[half + i] * scale
-        out[i] = a * turns[i] - b * turns[half + i]
-        out[half + i] = b * turns[i] + a * turns[half + i]
+        for i in range(half):
+            out[i] = (x[i] * turns[i] - x[half + i] * turns[half + i]) * scale
+        for i in range(half):
+            out[half + i] = (x[half + i] * turns[i] + x[i] * turns[half + i]) * scale
     for i in range(2 * half, step.head_size):
         out[i] = x[i] * scale
     fill(out, step.head_size, step.padded, 0)

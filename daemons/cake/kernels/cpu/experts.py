@@ -27,6 +27,7 @@ from cake.kernels.cpu.jit import (
     signed,
 )
 from cake.kernels.cpu.linear import LEAD, Panels, claim, deal
+from cake.kernels.cpu.panel import add_line, copy_line
 from cake.kernels.cpu.rowwise import ACTIVATIONS, SERIAL_ROWS, activate
 from cake.kernels.formats import Array
 
@@ -62,12 +63,12 @@ class Experts:
         model = (mixture.count, mixture.active, mixture.normalize, ACTIVATIONS[how.name])
         self.step[list(_MODEL)] = (*model, gate.inputs, gate.padded, down.padded)
         self.step["alpha"], self.step["limit"] = how.alpha, how.limit
-        pair = 24 + gate.stride + up.stride + 4 * down.padded + down.stride
+        pair = 28 + gate.stride + up.stride + 4 * down.padded + down.stride
         self._row_bytes = mixture.active * pair
 
     def scratch_bytes(self, rows: int, threads: int) -> int:
         tables = 24 * self.count + (threads + len(_PLACES + _OPERANDS)) * LINE
-        return tables + rows * (self._row_bytes + threads * 2 * WORD)
+        return tables + rows * (self._row_bytes + threads * 3 * WORD)
 
 
 @inner
@@ -79,11 +80,11 @@ def _after(address: int, size: int) -> int:
 def _lay_out(s: Any, gate: Any, up: Any, scratch: int) -> None:
     pairs = s.rows * s.active
     s.counters = scratch
-    s.own = _after(s.counters, s.threads * LINE)  # [thread, (gate, up), row, PANEL]
-    s.choices = _after(s.own, s.threads * 2 * s.rows * WORD)  # [row, rank] -> expert
+    s.own = _after(s.counters, s.threads * LINE)  # [thread, (gate, up, gated), row, PANEL]
+    s.choices = _after(s.own, s.threads * 3 * s.rows * WORD)  # [row, rank] -> expert
     s.shares = _after(s.choices, 8 * pairs)  # [row, rank], float32
-    s.slots = _after(s.shares, 4 * pairs)  # [pair] -> row * active + rank
-    s.order = _after(s.slots, 8 * pairs)  # the experts in use
+    s.slots = _after(s.shares, 4 * pairs)  # [pair] -> row, row * active + rank
+    s.order = _after(s.slots, 16 * pairs)  # the experts in use
     s.firsts = _after(s.order, 8 * s.count)  # [expert] -> its first pair
     s.ends = _after(s.firsts, 8 * s.count)
     s.for_gate = _after(s.ends, 8 * s.count)
@@ -133,14 +134,14 @@ def _tasks(s: Any, phase: int) -> Any:
 
 @inner
 def _strip(s: Any) -> Any:
-    return 1 if s.rows < SERIAL_ROWS else max(1, min(_STRIP, s.inputs // PANEL // (4 * s.threads)))
+    return max(1, min(_STRIP, s.inputs // PANEL // (4 * s.threads)))
 
 
 @inner
 def _work(
     s: Any, gate: Any, up: Any, down: Any, phase: int, thread: int, team: int, tasks: int
 ) -> None:
-    own = s.own + thread * 2 * s.rows * WORD
+    own = s.own + thread * 3 * s.rows * WORD
     for _ in range(tasks):
         task = claim(s.counters, thread, team, tasks)
         if task < 0:
@@ -202,7 +203,8 @@ def _sort(s: Any) -> None:
         firsts[expert], ends[expert], pairs = pairs, pairs, pairs + ends[expert]
     for slot in range(s.rows * s.active):
         expert = choices[slot]
-        choices[slot], integers(s.slots)[ends[expert]] = ends[expert], slot
+        choices[slot], entry = ends[expert], integers(s.slots + 16 * ends[expert])
+        entry[0], entry[1] = slot // s.active, slot
         ends[expert] += 1
 
 
@@ -229,8 +231,7 @@ def _multiply(
         ahead = w + LEAD
     if matrix.bias:
         for pair in range(count):
-            for lane in range(PANEL):
-                floats(y)[pair * PANEL + lane] = floats(matrix.bias)[panel * PANEL + lane]
+            copy_line(y + pair * WORD, matrix.bias + panel * WORD)
     x = operands + first * matrix.stride
     invoke(
         matrix.multiply, (w, matrix.inputs, x, matrix.stride, y, WORD, count, matrix.bias, ahead)
@@ -241,18 +242,16 @@ def _multiply(
 def _widen(s: Any, gate: Any, up: Any, task: int, own: int) -> None:
     panels, order = s.inner // PANEL, integers(s.order)
     index, part = divmod(task, panels)
-    expert, ups = order[index], own + s.rows * WORD
+    expert, ups, gated = order[index], own + s.rows * WORD, own + 2 * s.rows * WORD
     panel = expert * panels + part
     following = panel + 1 if part + 1 < panels else order[min(index + 1, s.used - 1)] * panels
     _multiply(s, gate, expert, panel, following, s.for_gate, own)
     _multiply(s, up, expert, panel, following, s.for_up, ups)
     first = integers(s.firsts)[expert]
     count = integers(s.ends)[expert] - first
-    activate(s.activation, s.alpha, s.limit, floats(own), floats(ups), floats(ups), count * PANEL)
+    activate(s.activation, s.alpha, s.limit, floats(own), floats(ups), floats(gated), count * PANEL)
     for pair in range(count):
-        out = floats(s.gated + 4 * (first + pair) * s.inner + part * WORD)
-        for lane in range(PANEL):
-            out[lane] = floats(ups)[pair * PANEL + lane]
+        copy_line(s.gated + 4 * (first + pair) * s.inner + part * WORD, gated + pair * WORD)
 
 
 @inner
@@ -268,9 +267,12 @@ def _narrow(s: Any, down: Any, task: int, own: int) -> None:
             _multiply(
                 s, down, expert, panel, panel + 1 if part + 1 < stop else then, s.for_down, own
             )
+            valid = s.hidden - part * PANEL
             for pair in range(first, integers(s.ends)[expert]):
-                slot, result = integers(s.slots)[pair], floats(own + (pair - first) * WORD)
-                out = floats(s.out + 4 * (slot // s.active) * s.hidden + part * WORD)
-                share = floats(s.shares)[slot]
-                for lane in range(min(PANEL, s.hidden - part * PANEL)):
-                    out[lane] += share * result[lane]
+                slot, result = integers(s.slots + 16 * pair), own + (pair - first) * WORD
+                out, share = s.out + 4 * slot[0] * s.hidden + part * WORD, floats(s.shares)[slot[1]]
+                if valid >= PANEL:
+                    add_line(out, result, share)
+                else:
+                    for lane in range(valid):
+                        floats(out)[lane] += share * floats(result)[lane]

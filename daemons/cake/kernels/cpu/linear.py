@@ -21,7 +21,7 @@ from cake.kernels.cpu.jit import (
     take,
 )
 from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for, preparer
-from cake.kernels.cpu.panel import multiplier, row_counts
+from cake.kernels.cpu.panel import add_line, multiplier, row_counts
 from cake.kernels.cpu.rowwise import SERIAL_ROWS
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
 
@@ -163,17 +163,12 @@ def _panel(matrix: Any, panel: int, x: int, rows: int, y: int, y_stride: int, ad
     inputs, stride, outputs = matrix.inputs, matrix.stride, matrix.outputs - panel * PANEL
     w, y = matrix.data + panel * matrix.size, y + 4 * (matrix.column + panel * PANEL)
     ahead = w + (LEAD if rows <= matrix.at_once else matrix.size)
-    if outputs >= PANEL:
-        invoke(matrix.multiply, (w, inputs, x, stride, y, y_stride, rows, add, ahead))
-    else:
-        spill = x + rows * stride  # the last panel is wider than what is left of a row
-        invoke(matrix.multiply, (w, inputs, x, stride, spill, WORD, rows, False, ahead))
-        for row in range(rows):
-            source, target = floats(spill + row * WORD), floats(y + row * y_stride)
-            for index in range(outputs):
-                target[index] = source[index] + target[index] if add else source[index]
-    if matrix.bias:
-        for row in range(rows):
-            bias, target = floats(matrix.bias + panel * WORD), floats(y + row * y_stride)
-            for index in range(min(outputs, PANEL)):
-                target[index] += bias[index]
+    whole, spill = outputs >= PANEL, x + rows * stride  # the last panel may be wider than a row
+    target, step = (y, y_stride) if whole else (spill, WORD)
+    invoke(matrix.multiply, (w, inputs, x, stride, target, step, rows, add and whole, ahead))
+    for row in range(rows if matrix.bias else 0):
+        add_line(target + row * step, matrix.bias + panel * WORD, np.float32(1))
+    for row in range(0 if whole else rows):
+        source, out = floats(spill + row * WORD), floats(y + row * y_stride)
+        for index in range(outputs):
+            out[index] = source[index] + out[index] if add else source[index]

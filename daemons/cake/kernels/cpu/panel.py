@@ -54,6 +54,31 @@ def _multiply_rows(typing: Any, kind: Any, form: Any, rows: Any, arguments: Any)
     return numba.void(kind, form, rows, arguments), emit
 
 
+@generated
+def copy_line(typing: Any, target: Any, source: Any) -> Any:
+    """Copy a panel's width of floats. LLVM does not vectorise so short a loop over addresses."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        v = Simd(b, PANEL)
+        v.store(v.load(args[1], v.floats), args[0])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64), emit
+
+
+@generated
+def add_line(typing: Any, target: Any, source: Any, factor: Any) -> Any:
+    """Add a panel's width of floats, times a factor."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        v = Simd(b, PANEL)
+        old, new = (v.load(address, v.floats) for address in args[:2])
+        v.store(v.fma(new, v.splat(args[2]), old), args[0])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64, numba.float32), emit
+
+
 @cache
 def multiplier(kind: str, form: str) -> Any:
     """The routine that multiplies rows in `form` by a panel of `kind`.
