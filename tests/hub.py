@@ -1,8 +1,9 @@
 """A stand-in for the Hugging Face hub on loopback, serving folders as repositories."""
 
 import hashlib
+import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -13,10 +14,14 @@ def hub(repositories, token):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            repository, _, rest = self.path[1:].partition("/resolve/")
+            listing = self.path.startswith("/api/models/")
+            path = self.path.removeprefix("/api/models")[1:]
+            repository, _, rest = path.partition("/tree/" if listing else "/resolve/")
             folder, name = repositories.get(repository), rest.partition("/")[2]
             if not folder or self.headers["Authorization"] != f"Bearer {token}":
                 return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+            if listing:
+                return self.list(folder)
             if not (folder / name).is_file():
                 return self.answer(404, {"X-Error-Code": "EntryNotFound"})
             data = (folder / name).read_bytes()
@@ -25,10 +30,18 @@ def hub(repositories, token):
             )
             if self.command == "GET":
                 sent.append(name)
-                self.wfile.write(data)
+                with suppress(ConnectionError):  # a client may want only a header
+                    self.wfile.write(data)
             return None
 
         do_GET = do_HEAD
+
+        def list(self, folder):
+            paths = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+            files = [{"type": "file", "path": path, "size": 0, "oid": "0"} for path in paths]
+            data = json.dumps(files).encode()
+            self.answer(200, {"Content-Length": len(data)})
+            self.wfile.write(data)
 
         def answer(self, status, headers):
             self.send_response(status)

@@ -1,14 +1,14 @@
 """Tiny random Llama models, saved by transformers and by the gguf package."""
 
-import json
 import shutil
+from itertools import cycle
 
-import gguf
 import numpy as np
 import torch
 import transformers
 
-from tests.weights import random_bytes
+from tests.ggufs import write_gguf
+from tests.weights import decoded, random_bytes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 49152
@@ -33,47 +33,14 @@ def save(model, folder, smol, **options):
     return folder
 
 
-def save_gguf(path, smol, kinds, architecture="llama", vocabulary=600):
+def save_gguf(path, smol, kinds, architecture=None, vocabulary=600, **options):
     """Write random blocks of `kinds`, and return a transformers model of their exact values."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "head_dim": 64}
     model = tiny_model(vocab_size=vocabulary, **sizes)
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_block_count(2)
-    writer.add_context_length(512)
-    writer.add_embedding_length(256)
-    writer.add_feed_forward_length(512)
-    writer.add_head_count(4)
-    writer.add_head_count_kv(2)
-    writer.add_layer_norm_rms_eps(model.config.rms_norm_eps)
-    _add_tokenizer(writer, smol, vocabulary)
-    rng, names = np.random.default_rng(0), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        kind = kinds[index % len(kinds)] if parameter.dim() == 2 else "F32"
-        data, ggml_type = parameter.numpy(), gguf.GGMLQuantizationType[kind]
-        if parameter.dim() == 2:
-            data = random_bytes(rng, kind, *parameter.shape, size=0.05)
-            values = gguf.dequantize(data, ggml_type)
-            if "q_proj" in name or "k_proj" in name:  # GGUF keeps rope's pairs side by side
-                values = values.reshape(-1, 32, 2, 256).swapaxes(1, 2).reshape(values.shape)
-            parameter.copy_(torch.tensor(values))
-        writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=ggml_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    rng, blocks = np.random.default_rng(0), {}
+    matrices = [(name, value) for name, value in model.named_parameters() if value.dim() == 2]
+    for (name, parameter), kind in zip(matrices, cycle(kinds), strict=False):
+        blocks[name] = kind, random_bytes(rng, kind, *parameter.shape, size=0.05)
+        parameter.copy_(torch.tensor(decoded(*blocks[name])))
+    write_gguf(model, path, smol, architecture=architecture, blocks=blocks, **options)
     return model
-
-
-def _add_tokenizer(writer, smol, size):
-    source = json.loads((smol / "tokenizer.json").read_bytes())["model"]
-    tokens = sorted(source["vocab"], key=source["vocab"].get)[:size]
-    known = set(tokens)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if index < 17 else 1 for index in range(size)])
-    writer.add_token_merges([m for m in source["merges"] if m.replace(" ", "") in known])
-    writer.add_eos_token_id(2)
-    writer.add_chat_template(
-        json.loads((smol / "tokenizer_config.json").read_bytes())["chat_template"]
-    )

@@ -33,9 +33,9 @@ def truncate(path):
     os.truncate(path, path.stat().st_size - 100)
 
 
-def add_tensor(folder):
+def add_tensor(folder, name="extra"):
     tensors = load_file(folder / "model.safetensors")
-    save_file(tensors | {"extra": tensors["model.norm.weight"] * 2}, folder / "model.safetensors")
+    save_file(tensors | {name: tensors["model.norm.weight"] * 2}, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,20 @@ def add_tensor(folder):
         (configure(rope_parameters={"rope_type": "spiral"}), "rope type 'spiral'"),
         (configure(num_hidden_layers=5), r"layers\.4\..* is missing"),
         (configure(intermediate_size=80), "has shape"),
+        (configure(hidden_act="relu2"), "activation 'relu2'"),
+        (configure(num_key_value_heads=3), "do not divide"),
+        (configure(partial_rotary_factor=0.5), "rope over 6 of a head's 12"),
+        (configure(is_causal=False), "not causal"),
+        (
+            configure(model_type="gemma3_text", rope_parameters=None, final_logit_softcapping=30.0),
+            "softcapping",
+        ),
+        (configure(model_type="llava", text_config={"model_type": "gpt2"}), "architecture 'gpt2'"),
+        (configure(model_type="qwen3"), r"layers.0.self_attn.q_norm.weight is missing"),
         (configure(hidden_size="wide"), "hidden_size"),
         (add_tensor, "tensor extra is not part"),
+        (lambda folder: add_tensor(folder, "visual.norm.weight"), "visual.norm.weight is not part"),
+        (lambda folder: add_tensor(folder, "language_model.model.norm.weight"), "stored twice"),
         (lambda folder: truncate(folder / "model.safetensors"), "model.safetensors is truncated"),
         (lambda folder: truncate(folder / "config.json"), "config.json is not valid JSON"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),

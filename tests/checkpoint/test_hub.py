@@ -41,4 +41,4 @@ def test_a_gguf_in_a_repository_and_the_errors_on_the_way_to_it(site, smol, tmp_
             assert (status, message in errors) == (1, True), errors
         master = site.master("org/q:q.gguf", **environment).healthy()
     assert list(master.complete("the", stream=True))[-1].choices[0].finish_reason == "length"
-    assert sent == ["config.json", "q.gguf"]
+    assert sent == ["config.json", "q.gguf", "q.gguf"]  # its header, then all of it

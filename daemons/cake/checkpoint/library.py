@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from huggingface_hub import CachedRepoInfo, errors, scan_cache_dir
 
-from cake.checkpoint import folder
+from cake.checkpoint import folder, gguf_file
 from cake.checkpoint.families import find_family
-from cake.checkpoint.locate import cached, cached_folder
+from cake.checkpoint.locate import cached_folder, cached_gguf, choose_gguf, is_model_file
 from cake.checkpoint.spec import CheckpointError
 
 
@@ -26,8 +26,10 @@ def _models(repo: CachedRepoInfo) -> Iterator[tuple[str, int]]:
     for revision in repo.revisions:
         for file in revision.files:
             name = file.file_path.relative_to(revision.snapshot_path).as_posix()
-            if name.endswith(".gguf") and cached(repo.repo_id, name):
-                yield f"{repo.repo_id}:{name}", file.size_on_disk
+            first = is_model_file(name) and gguf_file.parts(name)[0] == name
+            if first and (path := cached_gguf(repo.repo_id, name)):
+                size = sum(part.stat().st_size for part in gguf_file.files(path))
+                yield f"{repo.repo_id}:{name}", size
 
 
 def downloaded() -> dict[str, int]:
@@ -37,11 +39,16 @@ def downloaded() -> dict[str, int]:
 
 def delete(model: str) -> None:
     """Only ever a download, and only its own files: a repository may hold other models."""
-    if model not in downloaded():
-        raise CheckpointError(f"{model} is not a downloaded model; see `cakectl models`")
     name, _, file = model.partition(":")
+    known = downloaded()
+    if file:
+        files_here = [key.partition(":")[2] for key in known if key.startswith(f"{name}:")]
+        with suppress(CheckpointError):
+            file = choose_gguf(files_here, file)
+    if (f"{name}:{file}" if file else model) not in known:
+        raise CheckpointError(f"{model} is not a downloaded model; see `cakectl models`")
     root = None if file else cached_folder(name)
-    names = {path.name for path in folder.files(root)} if root else {file}
+    names = {path.name for path in folder.files(root)} if root else set(gguf_file.parts(file))
     cache = scan_cache_dir()
     files = [
         entry

@@ -1,6 +1,6 @@
 """Matching a checkpoint's tensors to a spec. Nothing may be missing, left over or misshapen."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from cake.checkpoint import compressed
@@ -110,7 +110,7 @@ def _stored_names(spec: Spec, name: str, gguf: bool) -> Iterator[str]:
         yield f"{_LAYER[gguf]}.{layer_of(name)}.{stored.rstrip('!')}{suffixes[bias]}"
 
 
-def _arranged(spec: Spec, stored: Collection[str], gguf: bool) -> Spec:
+def _arranged(spec: Spec, stored: dict[str, Tensor], gguf: bool) -> Spec:
     """Each choice is read off the first layer that has the slot."""
     first = {slot: n for n in reversed(range(spec.layers)) for slot in spec.parts(n)}
 
@@ -121,6 +121,10 @@ def _arranged(spec: Spec, stored: Collection[str], gguf: bool) -> Spec:
     joined = [j for j, (part, *_) in JOINS.items() if present(j, part) and not present(part, part)]
     apart = present("experts.down.0", "experts.down")
     transposed = spec.storage.experts_transposed and not apart
+    if transposed and not spec.storage.experts_alternate:  # Qwen3-VL's are saved both ways
+        layer = first["experts.down"]
+        down = stored.get(next(_stored_names(spec, f"{layer}.experts.down", gguf)))
+        transposed = not down or down.shape != spec.parts(layer)["experts.down"]
     found = {"joined": tuple(joined), "experts_apart": apart, "experts_transposed": transposed}
     return replace(spec, storage=replace(spec.storage, **found))  # type: ignore[arg-type]
 
