@@ -137,6 +137,7 @@ def repository(tmp_path, monkeypatch):
     with hub({"org/m": folder.parent}, "t") as (url, _):
         monkeypatch.setenv("HF_TOKEN", "t")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.utils._cache_manager.HF_HUB_CACHE", tmp_path / "cache")
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

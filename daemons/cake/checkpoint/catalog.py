@@ -64,10 +64,11 @@ def open_checkpoint(
             if quantize:
                 checkpoint = _quantize(checkpoint, quantize, draft, entry, progress)
             (draft / _SOURCES).write_text(json.dumps([str(file) for file in files]))
-            (draft / _DESCRIPTION).write_bytes(adapter.dump_json(checkpoint))
+            (draft / _DESCRIPTION).write_bytes(description := adapter.dump_json(checkpoint))
             with suppress(OSError):  # another process got there first
                 draft.rename(entry)
-        return checkpoint, entry
+        # As it will be read next time: a 1 that comes back as 1.0 would change the digest.
+        return adapter.validate_json(description), entry
     except CheckpointError as error:
         raise CheckpointError(f"cannot serve {model}: {error}") from None
     except Exception as error:  # the libraries that parse these files raise every type

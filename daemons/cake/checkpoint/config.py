@@ -22,8 +22,8 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     config = whole.get_text_config()
     if config.model_type not in _VISION_TEXT:
         family = find_family(config.model_type, gguf=False)
-    elif config.model_type.startswith("qwen3"):
-        config.sliding_window = None
+    elif config.model_type.startswith("qwen3"):  # whose code fixes what Qwen3's configs choose
+        config.sliding_window, config.norm_topk_prob = None, True
         config.layer_types = ["full_attention"] * config.num_hidden_layers
     fields = _sizes(config) | {"storage": family.storage}
     if config.model_type == "qwen3_vl_moe_text":

@@ -83,7 +83,7 @@ def _some_experts(config: Any) -> Fields:
     step = config.decoder_sparse_step
     layers = range(step - 1, config.num_hidden_layers, step)
     sparse = tuple(n for n in layers if n not in config.mlp_only_layers)
-    normalize = getattr(config, "norm_topk_prob", True)
+    normalize = config.norm_topk_prob
     return _experts(config, config.moe_intermediate_size, layers=sparse, normalize=normalize)
 
 
