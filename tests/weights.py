@@ -9,6 +9,8 @@ from cake.kernels.formats import DENSE_BITS, LAYOUTS
 
 KINDS = [*DENSE_BITS, *LAYOUTS]
 GGUF_KINDS = [kind for kind in KINDS if kind in gguf.GGMLQuantizationType.__members__]
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False}
+AWQ = {"quant_method": "awq", "bits": 4, "version": "GEMM", "zero_point": True}
 
 
 def decoded(kind, data):
@@ -47,3 +49,36 @@ def random_bytes(rng, kind, outputs, inputs, size=1.0):
 def random_weight(rng, kind, outputs, inputs):
     data = random_bytes(rng, kind, outputs, inputs)
     return Weight(kind, outputs, inputs, lambda first, end: data[first:end]), decoded(kind, data)
+
+
+def words(values, order=range(8)):
+    """Eight of each row's values to a word, the lowest bits first."""
+    eights = values.reshape(len(values), -1, 8).astype(np.uint32) & 15
+    return sum(eights[..., index] << 4 * field for field, index in enumerate(order)).view(np.int32)
+
+
+def integers(rng, how, outputs, inputs, group, dtype, size=1.0):
+    """The tensors that a tool writes for a random 4-bit matrix, and its values."""
+    q, zeros = (
+        rng.integers(0, 16, (outputs, inputs)),
+        rng.integers(0, 16, (outputs, inputs // group)),
+    )
+    scales = torch.tensor(rng.standard_normal(zeros.shape) * size).to(dtype)
+    if how == "awq":
+        order = (0, 2, 4, 6, 1, 3, 5, 7)
+        stored = {"qweight": words(q.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}
+    elif how.startswith("gptq"):
+        stored = {"qweight": words(q).T, "qzeros": words(zeros.T - (how == "gptq"))}
+        stored |= {"scales": scales.T, "g_idx": np.arange(inputs, dtype=np.int32) // group}
+    else:
+        stored = {
+            "weight_packed": words(q),
+            "weight_scale": scales,
+            "weight_shape": [outputs, inputs],
+        }
+        if how == "symmetric":
+            zeros[:] = 8
+        else:
+            stored["weight_zero_point"] = words(zeros.T).T
+    values = (q - zeros.repeat(group, 1)) * scales.double().numpy().repeat(group, 1)
+    return stored, values

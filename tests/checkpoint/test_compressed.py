@@ -16,11 +16,9 @@ from cake.checkpoint.quantize import convert, quantized
 from cake.checkpoint.rows import reader
 from cake.checkpoint.spec import CheckpointError, Tensor
 from cake.kernels.formats import LAYOUTS
-from tests.weights import random_bytes
+from tests.weights import AWQ, GPTQ, integers, random_bytes
 
 OUT, IN = 72, 256
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False}
-AWQ = {"quant_method": "awq", "bits": 4, "version": "GEMM", "zero_point": True}
 
 
 def tensors_config(format, **weights):
@@ -50,29 +48,8 @@ def loaded(tensors, name):
     return layout.unpack(np, layout.pack(data)).reshape(tensor.shape)
 
 
-def words(values, order=range(8)):
-    """Eight of each row's values to a word, the lowest bits first."""
-    eights = values.reshape(len(values), -1, 8).astype(np.uint32) & 15
-    return sum(eights[..., index] << 4 * field for field, index in enumerate(order)).view(np.int32)
-
-
-def integers(how, group, dtype):
-    rng = np.random.default_rng(1)
-    q, zeros = rng.integers(0, 16, (OUT, IN)), rng.integers(0, 16, (OUT, IN // group))
-    scales = torch.tensor(rng.standard_normal(zeros.shape)).to(dtype)
-    if how == "awq":
-        order = (0, 2, 4, 6, 1, 3, 5, 7)
-        stored = {"qweight": words(q.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}
-    elif how.startswith("gptq"):
-        stored = {"qweight": words(q).T, "qzeros": words(zeros.T - (how == "gptq"))}
-        stored |= {"scales": scales.T, "g_idx": np.arange(IN, dtype=np.int32) // group}
-    else:
-        stored = {"weight_packed": words(q), "weight_scale": scales, "weight_shape": [OUT, IN]}
-        if how == "symmetric":
-            zeros[:] = 8
-        else:
-            stored["weight_zero_point"] = words(zeros.T).T
-    values = (q - zeros.repeat(group, 1)) * scales.double().numpy().repeat(group, 1)
+def matrix(how, group, dtype):
+    stored, values = integers(np.random.default_rng(1), how, OUT, IN, group, dtype)
     return {f"m.{name}": value for name, value in stored.items()}, values
 
 
@@ -90,7 +67,7 @@ def integers(how, group, dtype):
     ],
 )
 def test_four_bit_integers_are_exact(tmp_path, how, config, group, dtype):
-    stored, values = integers(how, group, dtype)
+    stored, values = matrix(how, group, dtype)
     np.testing.assert_array_equal(loaded(gathered(tmp_path, stored, config), "m.weight"), values)
 
 
@@ -161,7 +138,7 @@ def test_the_config_alone_is_refused_by_name(config, named):
     ],
 )
 def test_tensors_that_disagree_with_the_config_are_refused(tmp_path, change, message):
-    stored = integers("gptq", 128, torch.float16)[0] | change
+    stored = matrix("gptq", 128, torch.float16)[0] | change
     with pytest.raises(CheckpointError, match=message):
         gathered(tmp_path, {name: t for name, t in stored.items() if t is not None}, GPTQ)
 
