@@ -11,7 +11,6 @@ from typing import Any
 
 import trio
 
-from cake.api.records import Observer
 from cake.host.requests import describe_request
 from cake.master.cluster import Cluster
 from cake.master.jobs.run import JobError, Run, conflict
@@ -24,8 +23,8 @@ _UPLOAD_SECONDS = 3600  # of silence, after which an upload is dropped
 
 
 class Jobs:
-    def __init__(self, cluster: Cluster, folder: Path, observe: Observer | None = None) -> None:
-        self.cluster, self._observe = cluster, observe
+    def __init__(self, cluster: Cluster, folder: Path) -> None:
+        self.cluster = cluster
         self.store = Store(folder / "jobs.sqlite")
         self.all = self.store.jobs
         self.uploads: dict[int, Upload] = {}
@@ -73,7 +72,7 @@ class Jobs:
         while True:
             for job in self._due():
                 if job.id not in self._runs:
-                    run = Run(job, self.cluster, self.store, self._observe, has_rivals)
+                    run = Run(job, self.cluster, self.store, has_rivals)
                     self._runs[job.id], self.cluster.jobs[job.wanted.id] = run, job.id
                     nursery.start_soon(self._carry_out, run)
             await self.changes.wait()

@@ -8,7 +8,6 @@ from contextlib import aclosing
 import trio
 
 from cake.api.calls import Result, call
-from cake.api.records import Observer
 from cake.host.requests import describe_request
 from cake.master.cluster import Cluster
 from cake.master.deployment import Deployment
@@ -42,16 +41,11 @@ def conflict(wanted: Wanted, loaded: Wanted) -> str | None:
 
 class Run:
     def __init__(
-        self,
-        job: Job,
-        cluster: Cluster,
-        store: Store,
-        observe: Observer | None,
-        has_rivals: Callable[[], bool],
+        self, job: Job, cluster: Cluster, store: Store, has_rivals: Callable[[], bool]
     ) -> None:
         """`has_rivals` tells whether other jobs are running, which will free memory in time."""
         self.job, self._cluster, self._store = job, cluster, store
-        self._observe, self._has_rivals = observe, has_rivals
+        self._has_rivals = has_rivals
         self.scope, self.ended = trio.CancelScope(), trio.Event()
         self.waiting_for: str | None = "its model"
         self._looking = trio.Lock()
@@ -92,7 +86,11 @@ class Run:
         while True:
             try:
                 result = await call(
-                    self._cluster, line.url, line.body, background=True, observe=self._observe
+                    self._cluster,
+                    line.url,
+                    line.body,
+                    background=True,
+                    observe=self._cluster.observe,
                 )
             except Exception as error:  # one line's fault must not end the others
                 log.error("a job's line crashed", job=self.job.id, line=line.number, exc_info=True)
