@@ -107,7 +107,7 @@ def test_an_unusable_card_makes_any_daemon_unhealthy_but_the_demo(site, machine,
         CAKE_DEMO_MODEL=str(tiny),
     )
     assert "Container Toolkit" in eventually(lambda: worker.status()["notice"])
-    assert (worker.ctl("health").returncode, worker.status()["nodes"][0]["devices"]) == (1, ())
+    assert (worker.ctl("health").returncode, worker.status()["nodes"][0]["devices"]) == (1, [])
 
     assert demo.healthy().complete()
     assert "Container Toolkit" in demo.logs()[0]["error"]
