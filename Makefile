@@ -6,7 +6,7 @@ BIN := .venv/bin
 TORCH_NEEDS := networkx setuptools sympy
 INSTALLED := .venv/installed
 
-.PHONY: install run node test test-compose test-systemd lint bench lock
+.PHONY: install run node test test-compose test-systemd lint gpu-check bench lock
 
 install: $(INSTALLED)
 
@@ -36,6 +36,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu $(GPU_ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

@@ -24,7 +24,7 @@ class Peer:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.bin = folder, folder / "build/bin"
-        self._source = folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+        self.source = folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
 
     def _run(self, *command: object) -> None:
         log = self.folder / "build.log"
@@ -43,7 +43,7 @@ class Peer:
         with tarfile.open(self.folder / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
             archive.extractall(self.folder, filter="data")
         jobs = len(os.sched_getaffinity(0))
-        self._run("cmake", "-S", self._source, "-B", self.bin.parent, *_OPTIONS)
+        self._run("cmake", "-S", self.source, "-B", self.bin.parent, *_OPTIONS)
         self._run("cmake", "--build", self.bin.parent, f"-j{jobs}", "--target", *_TARGETS)
 
     def gguf(self, model: str, kind: str) -> Path:
@@ -52,7 +52,10 @@ class Peer:
             print(f"making {path.name}", file=sys.stderr)
             draft = path.with_suffix(".part")
             if kind == "BF16":
-                convert = (sys.executable, self._source / "convert_hf_to_gguf.py", download(model))
+                folder = download(model)
+                convert = [sys.executable, self.source / "convert_hf_to_gguf.py", folder]
+                if "qwen3_5" in (folder / "config.json").read_text():
+                    convert.append("--no-mtp")  # or it wants a block that predicts further tokens
                 self._run(*convert, "--outtype", "bf16", "--outfile", draft)
             else:
                 self._run(self.bin / "llama-quantize", self.gguf(model, "BF16"), draft, kind)

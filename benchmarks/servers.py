@@ -71,7 +71,7 @@ class Setup:
             yield server
 
 
-def _cake(model: Path, nodes: int, server: Server) -> None:
+def _cake(model: Path, nodes: int, extra: tuple[object, ...], server: Server) -> None:
     def daemon(name: str) -> list[object]:
         places = ["--state-dir", server.work / name, "--socket", server.work / f"{name}.sock"]
         return ["--name", name, *places, "--no-discovery", "--device", "cpu"]
@@ -84,7 +84,7 @@ def _cake(model: Path, nodes: int, server: Server) -> None:
                 [core], _BIN / "cake-worker", *daemon(f"worker{index}"), "--listen", address
             )
         placement = ["--no-local-worker", "--workers", ",".join(addresses)]
-    served = ["--model", model, "--alias", "model", "--api", f"127.0.0.1:{server.port}"]
+    served = ["--model", model, "--alias", "model", "--api", f"127.0.0.1:{server.port}", *extra]
     server.start(server.cores, _BIN / "cake-master", *daemon("master"), *served, *placement)
 
 
@@ -110,8 +110,8 @@ def _accepts(port: int) -> bool:
         return True
 
 
-def cake_setups(model: Path) -> list[Setup]:
-    return [Setup("cake", nodes, partial(_cake, model, nodes)) for nodes in (1, 2)]
+def cake_setups(model: Path, *options: object) -> list[Setup]:
+    return [Setup("cake", nodes, partial(_cake, model, nodes, options)) for nodes in (1, 2)]
 
 
 def peer_setups(peer: Peer, model: Path, layers: int) -> list[Setup]:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.host.builds import CHOICES
-from cake.host.gpus import Gpu
+from cake.host.cards import Gpu
 from cake.service.builds import contender, probe
 from cake.service.builds.board import Board
 from cake.service.builds.choice import Entry, decide

@@ -174,7 +174,7 @@ class MasterSettings(ModelOptions, Settings):
     )
     tls_cert: UserPath | None = option(None, "FILE", "serve HTTPS with this PEM certificate chain")
     tls_key: UserPath | None = option(None, "FILE", "its private key, if that is in another file")
-    model: str | None = option(None, "MODEL", "a hub id, REPO:FILE.gguf, a folder or a GGUF file")
+    model: str | None = option(None, "MODEL", "a hub id, REPO:Q4_K_M, a folder or a GGUF file")
     alias: str | None = option(None, "NAME", "the model's id in the API")
     workers: Annotated[tuple[HostPort, ...], BeforeValidator(_items)] = option(
         (), "HOST:PORT,...", "workers to dial"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import trio
 
 from cake.host.builds import title
-from cake.host.gpus import Survey
+from cake.host.cards import Survey
 from cake.service.builds import probe as probing
 from cake.service.builds.board import Board
 from cake.service.builds.choice import Decision, decide, ranked

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cake.host.builds import BUILDS, title
-from cake.host.gpus import Gpu, Survey
+from cake.host.cards import Gpu, Survey
 
 HUNG = "the probe did not finish in time"
 WRONG = "differs from the CPU's result"

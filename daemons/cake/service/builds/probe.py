@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import trio
 from pydantic import TypeAdapter
 
-from cake.host.gpus import Gpu, Survey
+from cake.host.cards import Gpu, Survey
 from cake.service.builds.findings import HUNG, Card, Fault, diagnose
 from cake.service.children import describe_exit, inherited
 

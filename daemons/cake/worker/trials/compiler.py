@@ -9,7 +9,7 @@ from cake.worker.trials.basics import compare
 _SIZE = 32
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _square(x: tl.tensor, out: tl.tensor, size: tl.constexpr) -> None:
     places = tl.arange(0, size)[:, None] * size + tl.arange(0, size)[None, :]
     tile = tl.load(x + places)
