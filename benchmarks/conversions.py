@@ -7,6 +7,7 @@ float32 file that llama.cpp decodes it back into. Run: python -m benchmarks.conv
 # mypy: allow-untyped-calls
 
 import argparse
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ from cake.kernels.cpu.backend import Cpu
 from cake.kernels.reference import Reference
 from cake.wire.stages import Span
 from tests import families
-from tests.ggufs import ASSUMED
+from tests.ggufs import ARCHITECTURES, ASSUMED
 from tests.models import SMOL, VOCABULARY, save
 
 _BOUND = 1e-4
@@ -70,10 +71,18 @@ def _add_prediction_block(path: Path) -> None:
     save_file(tensors | block | {"mtp.fc.weight": torch.ones(256, 512)}, path)
 
 
+def _keep_tokenizer(path: Path) -> None:
+    """Or AutoTokenizer would put Qwen's rules on SmolLM2's vocabulary, which no GGUF names."""
+    own = {"auto_map": {"AutoTokenizer": [None, None]}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+
+
 def _errors(peer: Peer, family: str, work: Path) -> dict[str, float]:
     changes = ASSUMED.get(family, {}) | _SIZES | _CHANGES.get(family, {})
     model = families.random_model(family, **changes)
     folder = save(model, work / "model", download(SMOL))
+    if family in ("qwen2", "qwen3_5_moe"):
+        _keep_tokenizer(folder / "tokenizer_config.json")
     if family.startswith("qwen3_5"):
         _add_prediction_block(folder / "model.safetensors")
     script = peer.folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp/convert_hf_to_gguf.py"
@@ -93,8 +102,9 @@ def _errors(peer: Peer, family: str, work: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    converted = [name.removesuffix("_text") for name in ARCHITECTURES]
     parser = argparse.ArgumentParser("python -m benchmarks.conversions", description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(families.CASES), metavar="FAMILY")
+    parser.add_argument("families", nargs="*", default=converted, metavar="FAMILY")
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/cake-bench")
     options = parser.parse_args()
     peer, failed = Peer(options.folder), []

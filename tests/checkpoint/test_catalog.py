@@ -46,6 +46,7 @@ def add_tensor(folder, name="extra"):
         (configure(rope_parameters={"rope_type": "spiral"}), "rope type 'spiral'"),
         (configure(num_hidden_layers=5), r"layers\.4\..* is missing"),
         (configure(intermediate_size=80), "has shape"),
+        (configure(num_hidden_layers=10**9), "num_hidden_layers is 1000000000, and cake's limit"),
         (configure(hidden_act="relu2"), "activation 'relu2'"),
         (configure(num_key_value_heads=3), "do not divide"),
         (configure(partial_rotary_factor=0.5), "rope over 6 of a head's 12"),
@@ -92,6 +93,15 @@ def test_stop_ids_and_defaults_come_from_every_source(folder):
     (folder / "generation_config.json").write_text(text, encoding="utf-8-sig")
     checkpoint, _ = opened(folder)
     assert (checkpoint.stop_ids, checkpoint.sampling) == ((2, 7, 9), {"temperature": 0.6})
+
+
+def test_a_template_that_is_kept_for_a_processor_is_used(folder):
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text())
+    template = {"chat_template": config.pop("chat_template")}
+    path.write_text(json.dumps(config))
+    (folder / "chat_template.json").write_text(json.dumps(template))
+    assert (opened(folder)[1] / "chat_template.jinja").read_text() == template["chat_template"]
 
 
 def test_a_gguf_brings_its_own_tokenizer_and_template(smol, tmp_path):

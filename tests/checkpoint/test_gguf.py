@@ -65,6 +65,7 @@ def test_a_damaged_header_is_read_or_refused(whole, damage):
         ({"attention.temperature_scale": 0.5}, "attention.temperature_scale"),
         ({"attention.value_length": 8}, "keys and values of different sizes"),
         ({"rope.dimension_count": 8}, "rope over 8 of a head's 16"),
+        ({"block_count": 2**30}, "cake's limit is 1024"),
         ({"block_count": 5}, "blk.4.attn_q.weight is missing"),
         ({"block_count": 3}, "blk.3.attn_k.weight is not part"),
     ],

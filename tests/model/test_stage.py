@@ -23,7 +23,7 @@ from tests.families import (
     text_config,
     worst_error,
 )
-from tests.ggufs import ASSUMED, write_gguf
+from tests.ggufs import ARCHITECTURES, ASSUMED, write_gguf
 from tests.models import save_gguf
 from tests.weights import GGUF_KINDS
 
@@ -50,7 +50,7 @@ def test_a_family_matches_transformers(family, backend, tmp_path):
     assert worst_error(model, folder, tmp_path, ops, cuts=[1, 3]) < EXACT
 
 
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("family", [name.removesuffix("_text") for name in ARCHITECTURES])
 def test_a_family_from_a_split_gguf(family, reference, smol, tmp_path):
     model = random_model(family, **ASSUMED.get(family, {}))
     write_gguf(model, tmp_path / "m.gguf", smol, split_max_tensors=20)
@@ -139,7 +139,9 @@ def test_the_text_part_of_a_multimodal_checkpoint(name, reference, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", EXACT), ("bfloat16", 0.08)])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [("float32", EXACT), ("float16", 0.08), ("bfloat16", 0.08)]
+)
 def test_gguf_that_mixes_every_kind(backend, dtype, bound, smol, tmp_path):
     model = save_gguf(tmp_path / "m.gguf", smol, GGUF_KINDS)
     assert sum(parameter.dim() == 2 for parameter in model.parameters()) >= len(GGUF_KINDS)

@@ -126,17 +126,17 @@ def _quantize(
     targets = {source: target for source, target in targets.items() if target != source}
     if not targets:
         raise CheckpointError("it is already quantised; leave out --quantize")
-    total = sum(target.size for target in targets.values())
+    total, written = sum(target.size for target in targets.values()), {}
     with (draft / _QUANTIZED).open("wb") as file:
         for source, target in targets.items():
-            placed, hasher = (
-                replace(target, path=str(entry / _QUANTIZED), offset=file.tell()),
-                blake3(),
-            )
+            placed = replace(target, path=str(entry / _QUANTIZED), offset=file.tell())
+            hasher = blake3()
             for piece in convert(source, target.kind):
                 hasher.update(piece)
                 file.write(piece)
                 progress("quantising", file.tell(), total)
-            for name in [name for name, tensor in tensors.items() if tensor == source]:
-                tensors[name], digests[name] = placed, hasher.hexdigest()
+            written[source] = placed, hasher.hexdigest()
+    for name, tensor in checkpoint.tensors.items():
+        if tensor in written:
+            tensors[name], digests[name] = written[tensor]
     return replace(checkpoint, tensors=tensors, digests=digests)

@@ -11,6 +11,20 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "g
 _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 # Text models with a type of their own that, on text alone, compute as their family does.
 _VISION_TEXT = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
+# Far above any real model's. Tables of these lengths are built before any tensor is looked at.
+_LIMITS = {
+    "num_hidden_layers": 1024,
+    "num_experts": 4096,
+    "num_local_experts": 4096,
+    "hidden_size": 1 << 17,
+    "head_dim": 4096,
+}
+
+
+def check_limits(settings: dict[str, Any]) -> None:
+    for name, limit in _LIMITS.items():
+        if isinstance(value := settings.get(name), int) and value > limit:
+            raise CheckpointError(f"{name} is {value}, and cake's limit is {limit}")
 
 
 def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
@@ -18,6 +32,7 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     from transformers import AutoConfig
 
     family = find_family(settings.get("model_type"), gguf=False)
+    check_limits(settings | (settings.get("text_config") or {}))
     whole = AutoConfig.for_model(**settings)
     config = whole.get_text_config()
     if config.model_type not in _VISION_TEXT:

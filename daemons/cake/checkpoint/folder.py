@@ -17,11 +17,13 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"  # where some multimodal checkpoints keep theirs
 OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    _PROCESSOR_TEMPLATE,
     INDEX,
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -103,6 +105,8 @@ def read_folder(folder: Path, tokenizer_folder: Path) -> Contents:
     spec, tensors = match(spec, stored, gguf=False, tied=tied)
     # Not AutoTokenizer: its classes rebuild the pre-tokenizer and drop what tokenizer.json says.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    if not tokenizer.chat_template and (folder / _PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = read_json(folder / _PROCESSOR_TEMPLATE).get("chat_template")
     tokenizer.save_pretrained(tokenizer_folder)
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from cake.checkpoint.spec import CheckpointError, Tensor
 
-LIMIT = 256 << 20  # bytes of header; one with 262,000 tokens takes 16 MB
+LIMIT = 64 << 20  # bytes of header, several times what the largest vocabularies take
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 

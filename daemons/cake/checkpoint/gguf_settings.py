@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cake.checkpoint.config import read_spec
+from cake.checkpoint.config import check_limits, read_spec
 from cake.checkpoint.families import Family, Fields, find_family
 from cake.checkpoint.spec import CheckpointError, Spec, Storage, Tensor
 
@@ -85,6 +85,7 @@ def gguf_spec(
 
 def _sizes(own: _Metadata, tensors: Mapping[str, Tensor]) -> Fields:
     settings = own.settings(_REQUIRED)
+    check_limits(settings)
     heads = settings["num_attention_heads"]
     size = own.get("attention.key_length") or settings["hidden_size"] // heads
     if own.get("attention.value_length", size) != size:
