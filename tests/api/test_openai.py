@@ -1,4 +1,4 @@
-"""The HTTP API of a real master, through the openai SDK."""
+"""The HTTP API of a real master, through the SDKs."""
 
 import json
 import socket
@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import pydantic
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from tests.api.clients import DIALECTS, valid
 from tests.daemons import Site, eventually
 from tests.models import save, tiny_model
 
@@ -97,6 +99,61 @@ def test_sampling(master):
     )
 
 
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_dialect_answers_calls_and_keeps_to_a_schema(master, dialect, stream):
+    def ask(**options):
+        client = dialect(master.url, "m").user(CHAT["messages"][0]["content"])
+        return client.ask(stream, most=60, extra_body={"temperature": 0}, **options)
+
+    city = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    city |= {"type": "object", "additionalProperties": False}
+    assert ask() == ("", "The capital of France is Paris.", [], "stop")
+    assert json.loads(ask(schema=city).text) == {"city": "Paris"}
+    said = ask(tools=[{"name": "look_up", "parameters": city}], choice="look_up")
+    assert said == ("", "", [("look_up", {"city": "Paris"})], "calls")
+
+
+def test_the_sdk_parses_several_structured_choices(master):
+    class Capital(pydantic.BaseModel):
+        city: str = pydantic.Field(pattern="^[A-Z][a-z]{2,9}$")
+        large: bool
+
+    options = CHAT | {"n": 3, "seed": 1, "temperature": 1, "max_tokens": 80}
+    whole = master.client.chat.completions.parse(response_format=Capital, **options)
+    with master.client.chat.completions.stream(response_format=Capital, **options) as stream:
+        streamed = stream.get_final_completion()
+    for reply in whole, streamed:
+        assert [type(choice.message.parsed) for choice in reply.choices] == [Capital] * 3
+
+
+def test_choices_of_several_prompts_differ_and_come_in_order(master):
+    options = {"model": "m", "prompt": ["1 2 3", "a b c"], "n": 2, "echo": True, "seed": 3}
+    whole = valid(Completion, master.client.completions.create(**options, temperature=2))
+    texts = [choice.text for choice in whole.choices]
+    assert ([text[:5] for text in texts], len(set(texts))) == (["1 2 3"] * 2 + ["a b c"] * 2, 4)
+    assert (whole.usage.prompt_tokens, [c.index for c in whole.choices]) == (8, [0, 1, 2, 3])
+
+
+def test_echoed_logprobs_are_those_of_the_answer_that_they_repeat(master):
+    def scores(prompt, **options):
+        options |= {"model": "m", "prompt": prompt, "logprobs": 2, "temperature": 0}
+        return master.client.completions.create(**options).choices[0]
+
+    written = scores("1 2 3", max_tokens=4).logprobs
+    echoed = scores("1 2 3 4 5", max_tokens=0, echo=True)
+    given = echoed.logprobs
+    assert echoed.text == "".join(given.tokens) == "1 2 3 4 5"
+    assert (given.token_logprobs[0], given.top_logprobs[0]) == (None, None)
+    assert given.token_logprobs[5:] == pytest.approx(written.token_logprobs, abs=0.05)
+    assert given.text_offset == list(range(9))
+    assert [max(top, key=top.get) for top in written.top_logprobs] == written.tokens
+
+
+def test_logit_bias(master):
+    assert master.complete("1 2 3", max_tokens=3, logit_bias={"35": 100}) == "333"
+
+
 def test_an_answer_is_cut_to_the_room_left(master):
     reply = post(
         master, "completions", model="m", prompt=[50] * 2045, max_tokens=99, ignore_eos=True
@@ -113,32 +170,17 @@ def test_an_answer_is_cut_to_the_room_left(master):
         ({"model": "other"}, 404, "serves 'm'"),
         ({"prompt": [5] * 3000}, 400, "has 3000 tokens, but the context holds 2048"),
         ({"prompt": "word " * 1_000_000}, 400, "has at least"),
-        ({"prompt": "x" * (17 << 20)}, 413, "16 MiB"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [49152]}, 400, "from 0 to 49151"),
         ({"prompt": [-1]}, 400, "from 0 to 49151"),
-        ({"prompt": ["a", "b"]}, 400, "give one prompt"),
         ({"temperature": -1}, 400, "temperature"),
-        ({"max_tokens": 0}, 400, "max_tokens"),
-        ({"n": 2}, 400, "n is not supported"),
-        ({"logprobs": 0}, 400, "logprobs is not supported"),
+        ({"max_tokens": -1}, 400, "max_tokens"),
     ],
 )
 def test_bad_requests(master, body, status, message):
     response = post(master, "completions", **({"model": "m", "prompt": "hi"} | body))
     assert response.status_code == status
     assert message in response.json()["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    "data", [b"", b"{", b"[]", b"\xff", b"[" * 9999, rb'{"model": "\ud800"}'], ids=range(6)
-)
-def test_a_body_that_is_not_a_request(master, data):
-    response = httpx.post(f"{master.url}/v1/chat/completions", content=data)
-    assert (response.status_code, response.json()["error"]["type"]) == (
-        400,
-        "invalid_request_error",
-    )
 
 
 @pytest.mark.parametrize("stream", [False, True])

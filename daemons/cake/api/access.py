@@ -1,5 +1,6 @@
 """Who may use the API."""
 
+import re
 from dataclasses import dataclass
 from hmac import compare_digest
 from urllib.parse import urlsplit
@@ -8,7 +9,8 @@ from starlette.datastructures import Headers
 
 from cake.api.errors import ApiError
 
-_PAGES = ("static", "admin", "favicon.ico", "")  # they hold no secret, or have their own sign-in
+# They hold no secret, or have their own sign-in.
+_PAGES = re.compile(r"/|/favicon\.ico|/(static|admin)(/.*)?")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Access:
     def refusal(self, path: str, headers: Headers) -> ApiError | None:
         if path == "/health" or self._has_key(headers):
             return None
-        if self.key and path.removeprefix("/").partition("/")[0] not in _PAGES:
+        if self.key and not _PAGES.fullmatch(path):
             return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         if self.loopback and not self._is_welcome(headers):
             return ApiError(

@@ -1,118 +1,118 @@
-"""From a request body to a stream of text, whichever way the client asked."""
+"""Runs all of a question's choices against a model."""
 
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import trio
 
+from cake.api.choices import Choice, Event
 from cake.api.errors import ApiError
-from cake.api.serving import Card, Model, Models, Request, Tokens
-from cake.api.shapes import Body, ChatBody, CompletionBody, SamplingBody
-from cake.text.prompts import PromptError
-from cake.text.replies import Reply
+from cake.api.questions import Prepared
+from cake.api.records import Record
+from cake.api.serving import Model, Tokens
 
-
-def find_model(models: Models, name: str) -> Model:
-    for model in models.models():
-        if model.id == name:
-            return model
-    served = ", ".join(repr(model.id) for model in models.models()) or "no model"
-    message = f"the model {name[:200]!r} is not loaded; this cluster serves {served}"
-    raise ApiError(404, message, param="model", code="model_not_found")
+# It is given a choice's new events, which may be none once the choice has its `finish`.
+Listener = Callable[[Choice, list[Event]], Awaitable[None]]
 
 
 class Answer:
-    """Iterates over pieces of text. After the last, `finish` says why it ended."""
+    def __init__(self, model: Model, prepared: Prepared, record: Record) -> None:
+        self.id, self.question = record.id, prepared.question
+        self._model, self._prepared, self._record = model, prepared, record
+        requests = [
+            replace(request, id=record.id, choice=choice, background=record.background)
+            for request in prepared.requests
+            for choice in range(self.question.n)
+        ]
+        self.choices = [Choice(index, prepared, request) for index, request in enumerate(requests)]
+        self.prompt_tokens = sum(len(request.prompt) for request in prepared.requests)
+        self._running: list[tuple[Tokens, ExitStack]] = []
 
-    def __init__(self, request: Request, tokens: Tokens, reply: Reply) -> None:
-        self._stop_ids, self._tokens, self._reply = request.stop_ids, tokens, reply
-        self.prompt_tokens, self.completion_tokens = len(request.prompt), 0
-        self.finish: str | None = None
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
 
     @property
     def cached_tokens(self) -> int:
-        return self._tokens.cached_tokens
-
-    def __aiter__(self) -> "Answer":
-        return self
-
-    async def __anext__(self) -> str:
-        while not self.finish:
-            if text := self._read(await self._tokens.next()):
-                return text
-        raise StopAsyncIteration
-
-    def _read(self, token: int | None) -> str:
-        self.completion_tokens += token is not None
-        if token is None or token in self._stop_ids:
-            self.finish = "length" if token is None else "stop"
-            return self._reply.stops.held
-        text = self._reply.feed(token)
-        if self._reply.stops.stopped:
-            self.finish = "stop"
-        return text
-
-
-class Question:
-    """A request that has been checked and tokenised."""
-
-    def __init__(self, model: Model, body: Body, prompt: list[int], max_tokens: int | None) -> None:
-        card = model.card()
-        if not prompt:
-            raise ApiError(400, "the prompt is empty", param="prompt")
-        if len(prompt) >= card.context:
-            raise _past_context(str(len(prompt)), card)
-        if not 0 <= min(prompt) <= max(prompt) < card.vocabulary:
-            raise ApiError(
-                400, f"token ids must be from 0 to {card.vocabulary - 1}", param="prompt"
-            )
-        seed = secrets.randbits(64) if body.seed is None else body.seed % (1 << 64)
-        chosen = body.model_dump(include=set(SamplingBody.model_fields), exclude_none=True)
-        room, stop_ids = (
-            card.context - len(prompt),
-            frozenset() if body.ignore_eos else card.stop_ids,
-        )
-        sampling = {**card.sampling, **chosen, "seed": seed}
-        self._request = Request(prompt, min(max_tokens or room, room), sampling, stop_ids)
-        self._reply = Reply(
-            card.prompts.decoder, body.stop, [] if isinstance(body, ChatBody) else prompt
-        )
-        self._model = model
+        return sum(choice.cached_tokens for choice in self.choices[:: self.question.n])
 
     @contextmanager
-    def ask(self) -> Iterator[Answer]:
-        with self._model.generate(self._request) as tokens:
-            yield Answer(self._request, tokens, self._reply)
+    def asked(self) -> Iterator[None]:
+        """Every choice is queued, or none is."""
+        with ExitStack() as stack:
+            stack.callback(self._count)
+            for choice in self.choices:
+                own = stack.enter_context(ExitStack())
+                self._running.append((own.enter_context(self._model.generate(choice.request)), own))
+            yield
 
+    def _count(self) -> None:
+        record = self._record
+        record.prompt_tokens, record.cached_tokens = self.prompt_tokens, self.cached_tokens
+        record.completion_tokens = self.completion_tokens
 
-async def prepare(models: Models, body: ChatBody | CompletionBody) -> Question:
-    model = find_model(models, body.model)
-    card = model.card()
-    if isinstance(body, ChatBody):
-        messages = [message.for_template() for message in body.messages]
-        size = sum(len(message.content) + 1 for message in body.messages)
-        prompt = await _tokenize(partial(card.prompts.chat, messages), size, card)
-        return Question(model, body, prompt, body.max_completion_tokens or body.max_tokens)
-    if isinstance(body.prompt, str):
-        prompt = await _tokenize(partial(card.prompts.text, body.prompt), len(body.prompt), card)
-        return Question(model, body, prompt, body.max_tokens)
-    return Question(model, body, body.prompt, body.max_tokens)
+    async def run(self, listen: Listener, *beside: Callable[[], Awaitable[None]]) -> None:
+        """`beside` run for as long as it does. The first choice to fail ends them all."""
+        failures: list[ApiError] = []
 
+        async def follow(choice: Choice, tokens: Tokens, own: ExitStack) -> None:
+            try:
+                with own:
+                    await self._follow(choice, tokens, own, listen)
+            except ApiError as error:
+                failures.append(error)
+                choices.cancel_scope.cancel()
 
-async def _tokenize(encode: Callable[[], list[int]], characters: int, card: Card) -> list[int]:
-    if (fewest := characters // card.prompts.longest_token) >= card.context:
-        raise _past_context(f"at least {fewest}", card)
-    try:
-        return await trio.to_thread.run_sync(encode, abandon_on_cancel=True)
-    except PromptError as error:
-        raise ApiError(400, str(error), param="messages") from None
+        async with trio.open_nursery() as others:
+            for function in beside:
+                others.start_soon(function)
+            async with trio.open_nursery() as choices:
+                for choice, running in zip(self.choices, self._running, strict=True):
+                    choices.start_soon(follow, choice, *running)
+            others.cancel_scope.cancel()
+        if failures:
+            raise failures[0]
 
+    async def _follow(
+        self, choice: Choice, tokens: Tokens, own: ExitStack, listen: Listener
+    ) -> None:
+        token, scored, read = await tokens.next(), choice.request.logprobs is not None, 0
+        choice.cached_tokens = tokens.cached_tokens
+        if self.question.echo:
+            await listen(choice, await self._echo(choice, tokens))
+        while True:
+            logprob = tokens.logprobs[read] if scored and token is not None else None
+            events = choice.feed(token, logprob)
+            if choice.finish:
+                own.close()  # its pages need not wait for the client
+                return await listen(choice, events)
+            if events:
+                await listen(choice, events)
+            read += 1
+            if choice.is_over_budget and (resumed := await self._move_on(choice, own, listen)):
+                tokens, read = resumed, 0
+            token = await tokens.next()
 
-def _past_context(tokens: str, card: Card) -> ApiError:
-    message = (
-        f"the prompt has {tokens} tokens, but the context holds {card.context}, "
-        "with the answer; shorten the prompt or raise --context"
-    )
-    return ApiError(400, message, code="context_length_exceeded")
+    async def _echo(self, choice: Choice, tokens: Tokens) -> list[Event]:
+        source = self.question.source
+        assert isinstance(source, list)
+        prompt = source[choice.index // self.question.n]
+        text = prompt if isinstance(prompt, str) else None
+        logprobs = tokens.prompt_logprobs if choice.request.prompt_logprobs else ()
+        return await trio.to_thread.run_sync(choice.echo, text, logprobs)
+
+    async def _move_on(self, choice: Choice, own: ExitStack, listen: Listener) -> Tokens | None:
+        """End the reasoning for the model, and ask again from there, where its prefix is cached."""
+        closing, request = self._prepared.card.prompts.end_of_reasoning(), choice.request
+        if (left := request.max_tokens - len(choice.tokens) - len(closing)) < 1:
+            return None
+        await listen(choice, [event for token in closing for event in choice.feed(token)])
+        prompt, grammar = request.prompt + choice.tokens, self._prepared.after_reasoning
+        own.close()
+        rest = replace(request, prompt=prompt, max_tokens=left, grammar=grammar)
+        return own.enter_context(self._model.generate(rest))

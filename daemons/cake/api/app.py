@@ -1,63 +1,98 @@
 """The routes."""
 
+import json
 from collections.abc import Sequence
+from types import ModuleType
 
 import trio
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cake.api import openai
+from cake.api import anthropic, openai
 from cake.api.access import Access
-from cake.api.answers import find_model, prepare
+from cake.api.calls import PATHS, check_size, crashed, respond
 from cake.api.errors import ApiError
-from cake.api.records import Observer
+from cake.api.questions import find_model
+from cake.api.records import Observer, Record
 from cake.api.serving import Models
-from cake.api.shapes import ChatBody, CompletionBody
+from cake.text.chat import Json
 
-MAX_BODY = 16 << 20
+_ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's and Anthropic's
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+)
 
 
-class _Completions:
+def _json(body: Json, status: int = 200) -> Response:
+    headers = {"Retry-After": "2"} if status in (429, 503) else None
+    return Response(to_json(body, inf_nan_mode="null"), status, headers, "application/json")
+
+
+def _dialect(scope: Scope) -> ModuleType:
+    anthropics = scope["path"].startswith("/v1/messages") or (
+        scope["path"] not in PATHS and "anthropic-version" in Headers(scope=scope)
+    )
+    return anthropic if anthropics else openai
+
+
+def _refusal(scope: Scope, error: ApiError) -> Response:
+    record: Record = scope["record"]
+    record.status = error.status
+    return _json(_dialect(scope).error_body(error, record.id), error.status)
+
+
+def _event(item: Json | str) -> str:
+    if isinstance(item, str):
+        return f"{item}\n\n"
+    name = f"event: {item['type']}\n" if "type" in item else ""
+    return f"{name}data: {json.dumps(item)}\n\n"  # in ASCII, as some clients break lines at U+2028
+
+
+class _Answers:
     """Streamed or not, the work stops as soon as the client hangs up."""
 
-    def __init__(self, models: Models, shape: type[ChatBody | CompletionBody]) -> None:
-        self._models, self._shape = models, shape
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        data = bytearray()
         try:
-            data = await _read_body(Request(scope, receive))
+            async for piece in Request(scope, receive).stream():
+                data += piece
+                check_size(data)
         except ClientDisconnect:
             return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_cancel_on_disconnect, receive, nursery.cancel_scope)
-            try:
-                response = await self._answer(self._shape.parse(data), send)
-            except ApiError as error:
-                response = openai.error_response(error)
-            if response:
+            if response := await self._answer(data, scope["record"], send):
                 await response(scope, receive, send)
             nursery.cancel_scope.cancel()
 
-    async def _answer(self, body: ChatBody | CompletionBody, send: Send) -> Response | None:
-        with (await prepare(self._models, body)).ask() as answer:
-            if not body.stream:
-                return await openai.whole(body, answer)
-            await openai.stream(body, answer, send)
-            return None
+    async def _answer(self, data: bytearray, record: Record, send: Send) -> Response | None:
+        streaming = False
 
+        async def stream(items: Sequence[Json | str]) -> None:
+            nonlocal streaming
+            if not streaming:
+                streaming, start = True, {"status": 200, "headers": _STREAM_HEADERS}
+                await send({"type": "http.response.start"} | start)
+            text = "".join(map(_event, items))
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
-async def _read_body(request: Request) -> bytearray:
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY:
-            raise ApiError(413, f"the body is over the limit of {MAX_BODY >> 20} MiB")
-    return data
+        result = await respond(self._models, data, record, stream)
+        if not streaming:
+            return _json(result.body, result.status)
+        await send({"type": "http.response.body"})
+        return None
 
 
 async def _cancel_on_disconnect(receive: Receive, scope: trio.CancelScope) -> None:
@@ -70,36 +105,73 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     elif not isinstance(error, ApiError):
-        error = ApiError(500, "the server failed; see its log")
-    return openai.error_response(error)
+        error = crashed(error, request.scope["record"])
+    return _refusal(request.scope, error)
+
+
+def _routes(models: Models) -> list[BaseRoute]:
+    async def health(request: Request) -> Response:
+        if models.problem():  # which is not for callers without the key
+            return _json({"status": "unavailable"}, 503)
+        return _json({"status": "ok"})
+
+    async def list_models(request: Request) -> Response:
+        return _json(_dialect(request.scope).model_list(models.models()))
+
+    async def get_model(request: Request) -> Response:
+        model = find_model(models, request.path_params["id"])
+        return _json(_dialect(request.scope).model_entry(model))
+
+    return [
+        *(Route(path, _Answers(models), methods=["POST"]) for path in PATHS),
+        Route("/health", health),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{id:path}", get_model),
+    ]
 
 
 def make_app(
     models: Models, access: Access, extra: Sequence[BaseRoute] = (), observe: Observer | None = None
 ) -> ASGIApp:
-    async def health(request: Request) -> Response:
-        if models.problem():  # which is not for callers without the key
-            return JSONResponse({"status": "unavailable"}, 503)
-        return JSONResponse({"status": "ok"})
-
-    async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*map(openai.model_entry, models.models())]})
-
-    async def get_model(request: Request) -> Response:
-        return JSONResponse(openai.model_entry(find_model(models, request.path_params["id"])))
-
-    routes = [
-        Route("/health", health),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{id:path}", get_model),
-        Route("/v1/chat/completions", _Completions(models, ChatBody), methods=["POST"]),
-        Route("/v1/completions", _Completions(models, CompletionBody), methods=["POST"]),
-    ]
+    """Every response carries a request id. Those under /v1 are logged and observed."""
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _on_error)
-    app = Starlette(routes=[*routes, *extra], exception_handlers=handlers)
+    routed = Starlette(routes=[*_routes(models), *extra], exception_handlers=handlers)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         refusal = access.refusal(scope["path"], Headers(scope=scope))
-        await (openai.error_response(refusal) if refusal else app)(scope, receive, send)
+        await (_refusal(scope, refusal) if refusal else routed)(scope, receive, send)
 
-    return guarded
+    exposed = (*_ID_HEADERS, "retry-after")
+    shared = CORSMiddleware(
+        guarded,
+        access.origins,
+        ("GET", "POST"),
+        ("*",),
+        allow_private_network=True,
+        expose_headers=exposed,
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        path: str = scope["path"]
+        other = "/v1/models" if path.startswith("/v1/models") else "other"
+        scope["record"] = record = Record(path if path in PATHS else other)
+        named = [(name.encode(), record.id.encode()) for name in _ID_HEADERS]
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *named]
+                if scope["method"] != "POST":  # a POST has its status only once it has ended
+                    record.status = message["status"]
+            await send(message)
+
+        is_api = path.startswith("/v1/")
+        try:
+            await (shared if is_api and access.origins else guarded)(scope, receive, send_with_id)
+        except Exception:
+            if record.status != 500:  # else it is logged, and Starlette raises it again
+                raise
+        finally:
+            if is_api:
+                record.close(observe)
+
+    return app

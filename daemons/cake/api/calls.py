@@ -1,30 +1,55 @@
 """One request, from its path and body to its result, whether or not it came by HTTP."""
 
-import json
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
-from starlette.types import Message
+import structlog
+import trio
 
-from cake.api import openai
-from cake.api.answers import prepare
+from cake.api import anthropic, openai
+from cake.api.answers import Answer
+from cake.api.chat import ChatBody
+from cake.api.choices import Choice, Event
+from cake.api.completions import CompletionBody
 from cake.api.errors import ApiError
+from cake.api.messages import CountBody, MessagesBody
+from cake.api.questions import Question, count_tokens, find_model, prepare
 from cake.api.records import Observer, Record
+from cake.api.responses import ResponsesBody
 from cake.api.serving import Models
-from cake.api.shapes import ChatBody, CompletionBody
+from cake.api.shapes import Body, Writer
+from cake.text.chat import Json
 
-Json = dict[str, Any]
-Emit = Callable[[Json], Awaitable[None]]
-PATHS: dict[str, type[ChatBody | CompletionBody]] = {
+PATHS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }
+MAX_BODY = 16 << 20
+MOST_VALUES = 1 << 20  # parsing holds the GIL, for a time that goes by their number
+IDLE_SECONDS = 10.0
+_SMALL_BODY = 1 << 15
+
+Emit = Callable[[Json], Awaitable[None]]
+Stream = Callable[[Sequence[Json | str]], Awaitable[None]]  # the first call may bring nothing
 
 
 class Result(NamedTuple):
     status: int
     body: Json
     id: str
+
+
+def error_body(path: str, error: ApiError, request_id: str) -> Json:
+    return (anthropic if path.startswith("/v1/messages") else openai).error_body(error, request_id)
+
+
+def check_size(body: bytes | bytearray) -> None:
+    if len(body) > MAX_BODY:
+        raise ApiError(413, f"the body is over the limit of {MAX_BODY >> 20} MiB")
 
 
 async def call(
@@ -36,26 +61,102 @@ async def call(
     emit: Emit | None = None,
     observe: Observer | None = None,
 ) -> Result:
-    async def send(message: Message) -> None:
-        if emit and message.get("body", b"").startswith(b"data: {"):
-            await emit(json.loads(message["body"][6:]))
+    """What HTTP would give. Only with `emit` can the body ask for a stream of events."""
+    record, turn = Record(path, background=background), trio.Lock()
 
-    record = Record(path, background=background)
+    async def stream(items: Sequence[Json | str]) -> None:
+        async with turn:
+            for item in items:
+                if emit and isinstance(item, dict):
+                    await emit(item)
+
+    data = body.encode(errors="surrogatepass") if isinstance(body, str) else body
     try:
-        if path not in PATHS:
-            raise ApiError(404, f"the path must be one of {', '.join(PATHS)}")
-        parsed = PATHS[path].parse(body.encode() if isinstance(body, str) else body)
-        with (await prepare(models, parsed)).ask() as answer:
-            record.model = parsed.model
-            if emit and parsed.stream:
-                await openai.stream(parsed, answer, send)
-                result = {}
-            else:
-                parsed.stream = False
-                result = json.loads(bytes((await openai.whole(parsed, answer)).body))
-        record.status = 200
-    except ApiError as error:
-        record.status, result = error.status, json.loads(bytes(openai.error_response(error).body))
+        return await respond(models, data, record, stream if emit else None)
     finally:
         record.close(observe)
-    return Result(record.status, result, record.id)
+
+
+async def respond(
+    models: Models, data: bytes | bytearray, record: Record, stream: Stream | None
+) -> Result:
+    """The result of a stream has no body, unless that is the error which ended it."""
+    try:
+        body, record.status = await _answer(models, data, record, stream), 200
+    except ApiError as error:
+        body, record.status = error_body(record.route, error, record.id), error.status
+    return Result(record.status, body, record.id)
+
+
+def crashed(error: Exception, record: Record) -> ApiError:
+    """Only its type and place are logged, since its text may quote the prompt."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    structlog.get_logger().error(
+        "request crashed", request=record.id, error=type(error).__name__, trace=trace
+    )
+    return ApiError(500, f"the server failed; see request {record.id} in its log")
+
+
+def _read(path: str, data: bytes | bytearray) -> tuple[Body, Question]:
+    if path not in PATHS:
+        raise ApiError(404, f"the path must be one of {', '.join(PATHS)}")
+    check_size(data)
+    if data.count(b",") + data.count(b"[") > MOST_VALUES:
+        raise ApiError(413, f"the body is over the limit of {MOST_VALUES:,} values")
+    body = PATHS[path].parse(data)
+    return body, body.question()
+
+
+async def _answer(
+    models: Models, data: bytes | bytearray, record: Record, stream: Stream | None
+) -> Json:
+    if len(data) < _SMALL_BODY:
+        body, question = _read(record.route, data)
+    else:
+        body, question = await trio.to_thread.run_sync(_read, record.route, data)
+    model = find_model(models, question.model)
+    record.model = model.id
+    if type(body) is CountBody and question.chat:
+        return {"input_tokens": await count_tokens(question.chat, model.card())}
+    answer = Answer(model, await prepare(question, model.card()), record)
+    writer = body.writer(answer)
+    with answer.asked():
+        if stream and body.stream:
+            await _stream(answer, writer, stream)
+            return {}
+        await answer.run(_ignore)
+    if question.logprobs is None:
+        return writer.whole()
+    return await trio.to_thread.run_sync(writer.whole)  # scores can be millions of values
+
+
+async def _ignore(choice: Choice, events: list[Event]) -> None:
+    pass
+
+
+async def _stream(answer: Answer, writer: Writer, stream: Stream) -> None:
+    quiet = True
+
+    async def listen(choice: Choice, events: list[Event]) -> None:
+        nonlocal quiet
+        if items := writer.update(choice, events):
+            quiet = False
+            await stream(items)
+
+    async def keep_alive() -> None:
+        nonlocal quiet
+        while True:
+            quiet = True
+            await trio.sleep(IDLE_SECONDS)
+            if quiet:
+                await stream([writer.idle()])
+
+    await stream(writer.start())
+    try:
+        await answer.run(listen, keep_alive)
+    except ApiError as error:
+        await stream(writer.failed(error))
+        raise
+    await stream(writer.end())

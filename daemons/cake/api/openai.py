@@ -1,92 +1,109 @@
-"""Answers and errors in OpenAI's shapes."""
+"""What OpenAI's three dialects share, and what its two older ones do."""
 
-import json
-import secrets
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
-from starlette.responses import JSONResponse, Response
-from starlette.types import Send
+from pydantic import Field
 
 from cake.api.answers import Answer
+from cake.api.choices import Score
 from cake.api.errors import ApiError
 from cake.api.serving import Model
-from cake.api.shapes import Body, ChatBody
+from cake.api.shapes import Body, Schema, Shape, Stops, Writer
+from cake.text.chat import Json
 
-Json = dict[str, Any]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 def model_entry(model: Model) -> Json:
     return {"id": model.id, "object": "model", "created": model.created, "owned_by": "cake"}
 
 
-def _error(error: ApiError) -> Json:
+def model_list(models: Sequence[Model]) -> Json:
+    return {"object": "list", "data": [*map(model_entry, models)]}
+
+
+def error_body(error: ApiError, request_id: str = "") -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
 
 
-def error_response(error: ApiError) -> Response:
-    headers = {"Retry-After": "2"} if error.status in (429, 503) else None
-    return JSONResponse(_error(error), error.status, headers)
-
-
-def _usage(answer: Answer) -> Json:
-    prompt, completion = answer.prompt_tokens, answer.completion_tokens
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-    }
-
-
-def _envelope(body: Body) -> Json:
-    prefix, kind = "cmpl", "text_completion"
-    if isinstance(body, ChatBody):
-        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-    identity = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
-    return identity | {"created": int(time.time()), "model": body.model}
-
-
-def _choices(content: Json, finish: str | None = None) -> Json:
-    return {"choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish}]}
-
-
-async def whole(body: Body, answer: Answer) -> Response:
-    text = "".join([piece async for piece in answer])
-    message = {"message": {"role": "assistant", "content": text}}
-    choices = _choices(message if isinstance(body, ChatBody) else {"text": text}, answer.finish)
-    return JSONResponse(_envelope(body) | choices | {"usage": _usage(answer)})
-
-
-async def stream(body: Body, answer: Answer, send: Send) -> None:
-    """Server-sent events. An answer that is cut off ends with an error, and never with [DONE]."""
-    chat, envelope = isinstance(body, ChatBody), _envelope(body)
-    with_usage = body.stream_options and body.stream_options.include_usage
-    if with_usage:
-        envelope["usage"] = None
-
-    async def emit(data: Json | str, more: bool = True) -> None:
-        event = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
-        await send({"type": "http.response.body", "body": event.encode(), "more_body": more})
-
-    headers = [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-    ]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    if chat:
-        await emit(envelope | _choices({"delta": {"role": "assistant", "content": ""}}))
+def token_text(token: bytes) -> str:
     try:
-        async for text in answer:
-            await emit(
-                envelope | _choices({"delta": {"content": text}} if chat else {"text": text})
-            )
-    except ApiError as error:
-        return await emit(_error(error), more=False)
-    await emit(envelope | _choices({"delta": {}} if chat else {"text": ""}, answer.finish))
-    if with_usage:
-        await emit(envelope | {"choices": [], "usage": _usage(answer)})
-    return await emit("[DONE]", more=False)
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def token_scores(scores: Sequence[Score]) -> list[Json]:
+    def entry(token: bytes, logprob: float | None) -> Json:
+        return {"token": token_text(token), "bytes": list(token), "logprob": logprob}
+
+    return [
+        entry(score.token, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
+        for score in scores
+    ]
+
+
+class Format(Shape):
+    """Chat nests the schema one level deeper than Responses does."""
+
+    type: Literal["text", "json_object", "json_schema"] = "json_schema"
+    schema_: Schema | None = Field(None, alias="schema")
+    json_schema: "Format | None" = None
+
+    def required(self) -> Json | None:
+        schema = (self.json_schema or self).schema_
+        if self.type == "json_schema" and schema is None:
+            raise ApiError(400, "the format json_schema needs a schema", param="response_format")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class StreamOptions(Shape):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(Body):
+    n: int | None = Field(None, ge=1, le=128)
+    stop: Stops = Field(default_factory=list)
+    stream_options: StreamOptions | None = None
+
+
+class ChoicesWriter(Writer):
+    def __init__(self, answer: Answer, body: ChoicesBody, prefix: str, kind: str) -> None:
+        super().__init__(answer)
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._envelope: Json = {
+            "id": f"{prefix}-{answer.id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model,
+            **({"usage": None} if self._with_usage else {}),
+        }
+
+    def chunk(self, choice: Json) -> Json:
+        return self._envelope | {"choices": [choice]}
+
+    def with_usage(self, choices: list[Json]) -> Json:
+        answer = self.answer
+        usage = {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": answer.completion_tokens,
+            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        }
+        return self._envelope | {"choices": choices, "usage": usage}
+
+    def end(self) -> Sequence[Json | str]:
+        return [*([self.with_usage([])] if self._with_usage else []), "data: [DONE]"]
+
+    def idle(self) -> Json | str:
+        return ": working"
+
+    def failed(self, error: ApiError) -> list[Json]:
+        return [error_body(error)]

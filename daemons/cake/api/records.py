@@ -18,8 +18,6 @@ class Record:
     model: str = ""  # only ever a served model's id, so a client cannot make up labels
     status: int = HUNG_UP  # for a stream that is cut off, the status of its error
     seconds: float = 0
-    first_token: float | None = None  # seconds from the request's arrival
-    gaps: list[float] = field(default_factory=list)  # seconds between one choice's tokens
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

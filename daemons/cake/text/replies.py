@@ -1,5 +1,6 @@
 """From sampled ids to text: whole characters, no special tokens, and nothing past a stop string."""
 
+import re
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
@@ -15,14 +16,17 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self.held = ""
-        self.stopped = False
+        self.found = ""  # the stop string that ended the text
 
     def feed(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self.held + piece
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+            end, at = min(found)
+            self.held, self.found = "", text[at:end]
+            return text[:at]
         safe = next(
             (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)),
             len(text),
@@ -31,21 +35,15 @@ class StopStrings:
         return text[:safe]
 
 
-class Reply:
-    def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], continues: Sequence[int]
-    ) -> None:
+class Decoder:
+    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
         """`continues` is the prompt if the reply runs on from it, which may take a space."""
-        self._tokenizer, self.stops = tokenizer, StopStrings(stops)
-        self._stream = DecodeStream(skip_special_tokens=True)
-        tails = (list(continues[first:]) for first in range(-8, 0))
+        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+        tails = (list(continues[first:]) for first in range(-8, 0) if continues)
         for token in next((t for t in tails if not tokenizer.decode(t).startswith("\ufffd")), []):
-            self._decode(token)
+            self.feed(token)
 
     def feed(self, token: int) -> str:
-        return self.stops.feed(self._decode(token))
-
-    def _decode(self, token: int) -> str:
         try:
             return self._stream.step(self._tokenizer, token) or ""
         except Exception:  # its only type, for stray bytes that spoil text it has already given out
@@ -55,3 +53,24 @@ class Reply:
             return "\ufffd" + (
                 alone and str(self._tokenizer.decode([token] * 2)).removeprefix(alone)
             )
+
+
+class Spelling:
+    """The bytes of single tokens, which need not be whole characters."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        # Byte-level vocabularies show each byte that is not printable as a letter from U+0100 on.
+        hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        self._unhide = {0x100 + index: byte for index, byte in enumerate(hidden)}
+
+    def __call__(self, token: int) -> bytes:
+        piece: str = self._tokenizer.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(self._unhide).encode("latin-1", "replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
