@@ -192,7 +192,7 @@ def attend(
         qkv, gains, queries, cache, numbers, heads, each, width
     )
     shapes = (numbers, heads, vectors, reach, width)
-    options = {"num_warps": 4 if vectors * width <= 8192 else 8, "num_stages": 2}
+    options = {"num_warps": 4 if vectors * width <= 8192 else 8, "num_stages": 3}
     if rows > SHORT:
         # Enough for one prompt beside some decoding sequences. With more, programs take turns.
         grid = (triton.cdiv(rows, tokens) + SHORT // 2, heads.keys)
