@@ -5,7 +5,7 @@ patches do the same for one test, so the kernels can share a process with everyt
 """
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -84,6 +84,7 @@ def interpreted():
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+            patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
             patch.setattr(JITFunction, "run", run)
             patch.setattr(JITFunction, "__call__", call)
             patch.setattr(builder, "create_masked_load", checked_load)
@@ -132,7 +133,10 @@ class SimulatedCard(Card):
     processors: int = 2
     device: torch.device = torch.device("cpu")  # noqa: RUF009
 
-    def record(self, work):
+    def recorder(self):
+        return self._record
+
+    def _record(self, work):
         recording, run = Recording(), JITFunction.run
 
         def queue(*args, **options):

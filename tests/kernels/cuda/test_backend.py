@@ -149,12 +149,12 @@ def test_sampling_that_disagrees_goes_to_the_host(card, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["disagrees", "RuntimeError: operation not permitted"])
 def test_a_bad_graph_is_not_used(card, llama, monkeypatch, fault):
-    def record(self, work):
+    def record(work):
         if fault != "disagrees":
             raise RuntimeError("operation not permitted when stream is capturing")
         return lambda: None
 
-    monkeypatch.setattr(type(card), "record", record)
+    monkeypatch.setattr(type(card), "recorder", lambda self: record)
     ops = Cuda(card, "float32")
     assert error(llama, ops) < 5e-5
     (note,) = notes(ops)

@@ -98,8 +98,7 @@ def faults(kernel, card, dtype, folder):
     found = {
         "too much shared memory": shared > SHARED_MEMORY[card.capability] << 10,
         "spills registers": stack > SPILL,
-        "flushes subnormals": "row" in name
-        and re.search(r"(fma|mul)\S*ftz", ptx),
+        "flushes subnormals": "row" in name and re.search(r"(fma|mul)\S*ftz", ptx),
         "leaves the tensor cores idle": products and "mma" not in ptx,
     }
     return [f"{fault}: {line}" for fault, present in found.items() if present]

@@ -6,13 +6,16 @@ its copy has run. So `download` is the one place where a step waits.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cake.kernels.formats import Array
+
+Work = Callable[[], None]
+Record = Callable[[Work], Work]  # captures what is queued, without running it, for replays
 
 
 @dataclass(frozen=True)
@@ -57,18 +60,17 @@ class Card:
         if self._real:
             torch.cuda.synchronize()
 
-    @cached_property
-    def _pool(self) -> Any:
-        """Graphs run one at a time and keep nothing in their scratch memory, so they share it."""
-        return torch.cuda.graph_pool_handle()
+    def recorder(self) -> Record:
+        """Its graphs share their scratch memory, so only one of them may run at a time."""
+        return partial(_record, torch.cuda.graph_pool_handle())
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Capture what `work` queues, without running it, and return what replays that."""
-        graph = torch.cuda.CUDAGraph()
-        # A capture that fails leaves its own stream current, which the outer context undoes.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
-        ):
-            work()
-        return graph.replay
+
+def _record(pool: Any, work: Work) -> Work:
+    graph = torch.cuda.CUDAGraph()
+    # A capture that fails leaves its own stream current, which the outer context undoes.
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+    ):
+        work()
+    return graph.replay

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from cake.kernels.cuda.card import Card
+from cake.kernels.cuda.card import Card, Work
 from cake.kernels.cuda.probes import difference
 
 
@@ -24,7 +24,7 @@ class Graphs:
     def __init__(self, card: Card, blocks: Callable[[int], None], hidden: Tensor) -> None:
         self._card, self._blocks, self._hidden = card, blocks, hidden
         self._sizes: list[int] = []
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[int, Work] = {}
 
     def capture(self, rows: int) -> float:
         """Record every bucket that holds `rows`, and return how far a replay is from a plain run.
@@ -36,17 +36,17 @@ class Graphs:
         self._sizes = sorted({min(bucket(count), height) for count in range(rows, height + 1)})
         noise = np.random.default_rng(0).standard_normal((rows, width), np.float32)
 
-        def result(work: Callable[[], None]) -> Tensor:
+        def result(work: Work) -> Tensor:
             self._hidden.zero_()
             self._card.upload(noise, self._hidden[:rows])
             work()
             return self._hidden[:rows].clone()
 
-        differences = []
+        differences, record = [], self._card.recorder()
         for size in reversed(self._sizes):  # the others then fit into the largest one's memory
             work = partial(self._blocks, size)
             expected = result(work)
-            self._replays[size] = self._card.record(work)
+            self._replays[size] = record(work)
             differences.append(difference(result(self._replays[size]), expected))
         return float(np.max(differences))
 

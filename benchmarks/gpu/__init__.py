@@ -1,0 +1,1 @@
+"""`make gpu-check`, and the time that Python takes for each token."""
