@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 
 import trio
+import trio.testing
 
 from cake.api.serving import Request
 from cake.checkpoint.catalog import open_checkpoint
@@ -68,7 +69,7 @@ class Ring:
         self._results.send_nowait(Sampled(*chosen, (), self._step.spoiled))
 
     async def receive(self):
-        for _ in range(12):
+        for _ in range(20 * len(self._runners) - 20):
             await trio.lowlevel.checkpoint()
         return await self._returned.receive()
 

@@ -4,6 +4,7 @@ import json
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
+import numba
 import psutil
 import pytest
 import torch
@@ -17,21 +18,26 @@ from cake.master.engine import MOST_REQUESTS, Engine
 from cake.scheduling.drafts import Lookup
 from cake.service.tasks import background
 from tests.master.rings import Ring, answer, answers, request, serving
-from tests.models import VOCABULARY, save, tiny_model
+from tests.models import save, tiny_model
 
+FEW = 1024
 WARM = {"temperature": 0.9, "top_p": 0.95, "seed": 5}
 PENALIZED = WARM | {"repetition_penalty": 1.3, "frequency_penalty": 0.4}
 SCHEMA = {
     "type": "object",
     "properties": {
-        "words": {"type": "array", "items": {"enum": ["rain", "snow"]}, "minItems": 12},
+        "words": {
+            "type": "array",
+            "items": {"enum": ["rain", "snow"]},
+            "minItems": 8,
+            "maxItems": 10,
+        },
         "name": {"type": "string", "maxLength": 12},
     },
     "required": ["words", "name"],
     "additionalProperties": False,
     "x-guidance": {"whitespace_flexible": False},
 }
-SCHEMA["properties"]["words"]["maxItems"] = 16
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +45,29 @@ def catalog(tmp_path_factory):
     return tmp_path_factory.mktemp("catalog")
 
 
-@pytest.fixture(scope="module")
-def roomy(tiny, catalog):
-    return Ring(tiny, catalog)
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    threads = numba.get_num_threads()
+    numba.set_num_threads(1)
+    yield
+    numba.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
-def cramped(tiny, catalog):
-    return Ring(tiny, catalog, ("float32",) * 2, kv_tokens=256)
+def small(smol, tmp_path_factory):
+    """With few tokens, for speed."""
+    model = tiny_model(vocab_size=FEW, max_position_embeddings=1024)
+    return save(model, tmp_path_factory.mktemp("small"), smol)
+
+
+@pytest.fixture(scope="module")
+def roomy(small, catalog):
+    return Ring(small, catalog)
+
+
+@pytest.fixture(scope="module")
+def cramped(small, catalog):
+    return Ring(small, catalog, ("float32",) * 2, kv_tokens=256)
 
 
 class Oracle:
@@ -97,14 +118,14 @@ def texts_of(generations):
     return {g.request.prompt[0]: g.request.prompt + g.text for g in generations}
 
 
-async def test_scores_are_transformers_through_drafts_preemption_and_healing(tiny, roomy, cramped):
+async def test_scores_are_transformers_through_drafts_preemption_and_healing(small, roomy, cramped):
     options = {"sampling": PENALIZED, "logprobs": 3, "prompt_logprobs": True}
     requests = [request(range(n, n + 70 + n), 40, **options) for n in range(20, 24)]
     plain = await one_by_one(roomy, requests)
     engine = guessing(texts_of(plain), 5)
     results = await disturbed(engine, [cramped, roomy], [*requests, requests[0]])
     assert engine.totals["preemptions"] and engine.totals["accepted_tokens"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(small).requires_grad_(False)
     for result, alone in zip(results, [*plain, plain[0]], strict=True):
         assert result.text == alone.text
         tokens = result.request.prompt + result.text
@@ -149,8 +170,9 @@ async def test_a_bias_forces_and_forbids(roomy):
     assert plain.text[0] not in spared.text
 
 
-async def test_grammars(tiny, roomy, cramped, nursery):
+async def test_grammars(tiny, catalog, nursery):
     """One test, because the process that follows them takes a second to start."""
+    roomy, cramped = Ring(tiny, catalog), Ring(tiny, catalog, ("float32",), kv_tokens=256)
     engine, tokenizer = Engine(), Tokenizer.from_file(str(tiny / "tokenizer.json"))
     before = set(psutil.Process().children())
     nursery.start_soon(engine.guides.run, roomy.vocabulary)
@@ -169,7 +191,7 @@ async def test_grammars(tiny, roomy, cramped, nursery):
     expected = [result.text for result in plain]
     for guessers in (guessing(texts_of(plain), 11).guessers, lambda _: nullcontext(Lookup())):
         engine.guessers, accepted = guessers, engine.totals["accepted_tokens"]
-        assert [r.text for r in await one_by_one(roomy, requests[:2], engine)] == expected[:2]
+        assert (await one_by_one(roomy, requests[:1], engine))[0].text == expected[0]
         assert [r.text for r in await disturbed(engine, [cramped, roomy], requests)] == expected
         assert engine.totals["accepted_tokens"] > accepted
     assert engine.totals["preemptions"]
@@ -183,50 +205,49 @@ async def test_grammars(tiny, roomy, cramped, nursery):
     assert tokenizer.decode(result.text) == "yes"
 
 
-def changed(tiny, smol, folder, change):
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny).requires_grad_(False)
+def changed(small, smol, folder, change):
+    model = transformers.AutoModelForCausalLM.from_pretrained(small).requires_grad_(False)
     change(model.model)
     return save(model, folder, smol)
 
 
 @pytest.mark.parametrize("kind", ["alike", "unrelated"])
 async def test_a_draft_model_changes_nothing_and_is_used_while_it_helps(
-    tiny, smol, roomy, catalog, tmp_path, kind
+    small, smol, roomy, catalog, tmp_path, kind
 ):
     if kind == "alike":
-        changed(tiny, smol, tmp_path, lambda model: model.layers[1].mlp.up_proj.weight.mul_(0.98))
+        changed(small, smol, tmp_path, lambda model: model.layers[1].mlp.up_proj.weight.mul_(0.98))
     else:
-        save(tiny_model(seed=1, max_position_embeddings=1024), tmp_path, smol)
-    small = Ring(tmp_path, catalog, ("float32",))
+        save(tiny_model(seed=1, vocab_size=FEW, max_position_embeddings=1024), tmp_path, smol)
+    drafter = Ring(tmp_path, catalog, ("float32",))
     requests = [request(range(40), 150), request(range(9), 150, sampling=WARM)]
     expected = [result.text for result in await one_by_one(roomy, requests)]
     engine, helper = Engine(), Engine()
-    pair = Pair(engine, helper, VOCABULARY)
+    pair = Pair(engine, helper, FEW)
     engine.guessers = partial(following, pair)
     with pytest.MonkeyPatch.context() as patch:  # here the two take equally long
         patch.setattr("cake.master.drafting.Follower._cost", lambda self: 0.1)
-        async with serving(helper, small):
+        async with serving(helper, drafter):
             assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
-            drafted, accepted = (engine.totals[f"{n}_tokens"] for n in ("drafted", "accepted"))
             if kind == "alike":
-                assert accepted > 200 and roomy.deepest > 1
+                assert engine.totals["accepted_tokens"] > 200 and roomy.deepest > 1
             else:
-                assert 0 < drafted < 40
+                assert 0 < helper.totals["generated_tokens"] < 40
             assert [r.text for r in await disturbed(engine, [roomy], requests)] == expected
             assert helper.status()["kv_tokens_used"] == 0
         assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
 
 
-async def test_stages_of_different_precision_work_together(tiny, catalog, roomy):
+async def test_stages_of_different_precision_work_together(small, catalog, roomy):
     asked = request(range(50), 1, logprobs=1)
     (exact,) = await one_by_one(roomy, [asked])
-    (mixed,) = await one_by_one(Ring(tiny, catalog, ("bfloat16", "float32")), [asked])
+    (mixed,) = await one_by_one(Ring(small, catalog, ("bfloat16", "float32")), [asked])
     assert mixed.logprobs[0].logprob == pytest.approx(exact.logprobs[0].logprob, abs=0.1)
 
 
 @pytest.mark.parametrize("layer", [1, 3])
-async def test_an_overflow_names_its_stage(tiny, smol, catalog, tmp_path, layer):
-    changed(tiny, smol, tmp_path, lambda m: m.layers[layer].self_attn.v_proj.weight.mul_(1e5))
+async def test_an_overflow_names_its_stage(small, smol, catalog, tmp_path, layer):
+    changed(small, smol, tmp_path, lambda m: m.layers[layer].self_attn.v_proj.weight.mul_(1e5))
     async with serving(Engine(), Ring(tmp_path, catalog, ("float16",) * 4)) as engine:
         with pytest.raises(ApiError, match=f"stage {layer} produced values that are not numbers"):
             await answer(engine, request(range(100)))

@@ -102,7 +102,9 @@ class Follower:
             return []
         own = self._run_to(tokens, len(tokens) + len(draft) + count)
         guesses = self._guesses(own, tokens) if own else []
-        ready = len(guesses) >= len(draft) + count and guesses[: len(draft)] == draft
+        target = self._target
+        idle = trio.current_time() > target.last_sent + (target.step_seconds or 0) / target.stages
+        ready = (idle or len(guesses) >= len(draft) + count) and guesses[: len(draft)] == draft
         return guesses[len(draft) :][:count] if ready else []
 
     def _guesses(self, own: Sequence, tokens: list[int]) -> list[int]:

@@ -42,6 +42,7 @@ class Engine:
         self.changes, self.context = Changes(), 0  # which is zero while there is no ring
         self.totals = Counter(dict.fromkeys(TOTALS, 0))
         self.first_token, self.between_tokens = Histogram(), Histogram()
+        self.stages, self.last_sent = 1, 0.0
         self.step_seconds: float | None = None  # round the ring, for steps of a few rows
         self._generations: dict[Sequence, Generation] = {}
         self._open = Counter[bool]()  # by whether they are in the background
@@ -135,7 +136,7 @@ class Engine:
     async def serve(self, ring: Ring, plan: Plan) -> None:
         pages = Pages(plan.kv_tokens // PAGE_TOKENS, PAGE_TOKENS, *plan.stores)
         scheduler = Scheduler(pages, len(plan.stages), plan.usual_rows, plan.rows, self.totals)
-        self.context, self.step_seconds = plan.context, None
+        self.context, self.stages, self.step_seconds = plan.context, len(plan.stages), None
         for generation in self._generations.values():
             self._admit(generation, scheduler)
         self._scheduler = scheduler
@@ -165,7 +166,8 @@ class Engine:
             for generation, chunk, span in zip(generations, chunks, spans, strict=True)
             if span.masked
         }
-        self._sent.append((chunks, spans, trio.current_time()))
+        self.last_sent = trio.current_time()
+        self._sent.append((chunks, spans, self.last_sent))
         ids = array("i", [token for chunk in chunks for token in chunk.ids])
         results = self.guides.masks([*guided.values()]) if guided else None
         await ring.send(Step(spans, ids.tobytes()))

@@ -53,13 +53,14 @@ class Runner:
             inputs = np.frombuffer(step.inputs, "<f4").reshape(-1, self._hidden)
         return self._stage.compute(inputs, step.spans, rows)
 
-    def export(self, spans: Sequence[Span], hidden: Buffer) -> tuple[bytes, list[int]]:
-        """The rows for the next stage, and the spans that have any which are not numbers."""
-        rows = self._ops.read(hidden)
-        if (finite := np.isfinite(rows)).all():
-            return rows.tobytes(), []
-        owners = np.repeat(range(len(spans)), [span.count for span in spans])
-        return rows.tobytes(), np.unique(owners[~finite.all(axis=1)]).tolist()
+    def pass_on(self, step: Step, hidden: Buffer, times: tuple[float, float]) -> Step:
+        """The next stage's step, which notes the spans that first overflowed here."""
+        rows, spoiled = self._ops.read(hidden), step.spoiled
+        if not (finite := np.isfinite(rows)).all():
+            owners = np.repeat(range(len(step.spans)), [span.count for span in step.spans])
+            here = dict.fromkeys(owners[~finite.all(axis=1)].tolist(), len(step.times) // 2)
+            spoiled = tuple((here | dict(spoiled)).items())
+        return Step(step.spans, rows.tobytes(), step.times + times, spoiled)
 
     def choose(
         self, spans: Sequence[Span], logits: Buffer, masks: Sequence[bytes]

@@ -64,27 +64,25 @@ class RingStage:
                 elif isinstance(message, Masks):
                     self._masks_in.send_nowait(message)
                 elif self._output:
-                    await self._pass_on(await self._run(message, link), self._output)
+                    await self._send(await self._run(message, link), self._output)
 
     async def _run(self, step: Step, source: Link) -> Step | Sampled:
         await self._threads.before_step()
         runner, began = self._runner, time.perf_counter()
         out = runner.compute(step)
         if not runner.is_last:
-            rows, spoiled = runner.export(step.spans, out)
-            blamed = dict.fromkeys(spoiled, len(step.times) // 2) | dict(step.spoiled)
-            return Step(step.spans, rows, self._times(step, began), tuple(blamed.items()))
+            return runner.pass_on(step, out, self._times(began))
         masks = Masks(())
         if any(span.masked for span in step.spans):
             alone = source is self._output
             masks = await (source.receive(Masks) if alone else self._masks.receive())
         chosen = runner.choose(step.spans, out, masks.rows)
-        return Sampled(*chosen, self._times(step, began), step.spoiled)
+        return Sampled(*chosen, step.times + self._times(began), step.spoiled)
 
-    def _times(self, step: Step, began: float) -> tuple[float, ...]:
-        return *step.times, time.perf_counter() - began, self._link_seconds
+    def _times(self, began: float) -> tuple[float, float]:
+        return time.perf_counter() - began, self._link_seconds
 
-    async def _pass_on(self, result: Step | Sampled, link: Link) -> None:
+    async def _send(self, result: Step | Sampled, link: Link) -> None:
         """Two machines share no clock, so a link takes this long and half its round trip."""
         began = time.perf_counter()
         await link.send(result)
