@@ -97,6 +97,26 @@ def test_each_card_of_a_node_can_hold_a_stage():
     ]
 
 
+def test_the_cpu_beside_a_card_takes_only_what_the_card_cannot_hold():
+    def plan(memory, wish=AUTO, head=60):
+        head = Part(60 * MIB, {"Q8_0": head * MIB})
+        card = slot("rig", 50, memory, "GPU-0", device="cuda:0")
+        made = make_plan(replace(model(context=32768), head=head), wish, [card, slot("rig")])
+        return made.context, [(stage.slot.device, len(stage.layers)) for stage in made.stages]
+
+    assert plan(9000) == plan(9000, PROPORTIONAL) == (32768, [("cuda:0", 32)])
+    assert plan(5000) == (8192, [("cuda:0", 32)])
+    assert plan(4500) == (8192, [("cuda:0", 30), ("cpu", 2)])
+    assert plan(4500, head=500) == (8192, [("cpu", 3), ("cuda:0", 29)])
+
+
+def test_a_default_pool_leaves_room_for_a_draft_model():
+    cards, draft = [slot("rig", 50, 10_000, device="cuda:0")], model(sizes=[100] * 16)
+    for wish, fitting in ((AUTO, False), (replace(AUTO, draft=draft), True)):
+        (left,) = remaining(cards, make_plan(model(), wish, cards).stages)
+        assert (sum(draft.need(range(16), 8192, left)) <= left.memory) == fitting
+
+
 def test_memory_that_workers_share_counts_once():
     assert len(make_plan(model(), AUTO, [slot(name, memory=2500) for name in "ab"]).stages) == 2
     with pytest.raises(ShortfallError, match="the nodes offer 2500 MiB"):

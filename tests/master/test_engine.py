@@ -17,6 +17,7 @@ from cake.master.drafting import Pair, following
 from cake.master.engine import MOST_REQUESTS, Engine
 from cake.scheduling.drafts import Lookup
 from cake.service.tasks import background
+from tests.families import random_model
 from tests.master.rings import Ring, answer, answers, request, serving
 from tests.models import save, tiny_model
 
@@ -135,6 +136,20 @@ async def test_scores_are_transformers_through_drafts_preemption_and_healing(sma
             assert logprob == pytest.approx(row[token].item(), abs=1e-3)
             assert [value for _, value in top] == pytest.approx(row.topk(3)[0].tolist(), abs=1e-3)
             assert top[0][1] == pytest.approx(row[top[0][0]].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+async def test_windows_and_states_survive_preemption_and_healing(smol, catalog, tmp_path, family):
+    model = random_model(family, vocab_size=FEW, max_position_embeddings=1024)
+    ring = Ring(save(model, tmp_path, smol), catalog, ("float32",) * 2, kv_tokens=320)
+    shared, engine = [*range(100, 170)], Engine()
+    prompts = [[n] * 3 + shared for n in range(3)] + [[*shared, n] for n in range(3)]
+    requests = [request(prompt, 70, sampling=WARM, logprobs=0) for prompt in prompts]
+    for result in await disturbed(engine, [ring, ring], requests):
+        tokens = torch.tensor([result.request.prompt + result.text])
+        expected = model(tokens).logits[0, -71:-1].log_softmax(-1)[range(70), result.text]
+        assert [s.logprob for s in result.logprobs] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert engine.totals["preemptions"] and engine.totals["cached_tokens"]
 
 
 async def test_a_prompt_can_be_scored_with_no_answer(roomy):

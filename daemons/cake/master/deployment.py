@@ -163,7 +163,7 @@ class Deployment:
 
     async def _choose_drafts(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._draft, self.engine.guessers = None, None
-        if self.wanted.draft == "ngram" and not getattr(checkpoint.spec, "recurrence", None):
+        if self.wanted.draft == "ngram" and not checkpoint.spec.recurrence:
             self.engine.guessers = lambda _: nullcontext(Lookup())
         if (source := self.wanted.draft) in ("ngram", "off"):
             return
@@ -216,7 +216,9 @@ class Deployment:
         return self._chooser.plan(planner, self._shared.state.layout(self.wanted), self.has_served)
 
     async def _serve(self, checkpoint: Checkpoint, planner: Planner) -> None:
-        plan = self.plans[0]
+        # By the context that was asked for, so that a new plan cannot change the rope.
+        plan, spec = self.plans[0], checkpoint.spec
+        checkpoint = replace(checkpoint, spec=spec.within(self.wanted.context or spec.context))
         self._pipeline = Pipeline(self.id, checkpoint, plan, planner.dtype, self._nodes)
         described = planner.describe(plan)
         log.info(

@@ -174,7 +174,7 @@ class Pipeline:
             stage=stage.id,
             model=self._model,
             model_digest=checkpoint.digest,
-            spec=asdict(checkpoint.spec.within(self.plan.context)),
+            spec=asdict(checkpoint.spec),
             first_layer=stage.layers[0],
             last_layer=stage.layers[-1],
             tensors=blobs,
