@@ -67,9 +67,9 @@ class Checks:
     def _random_model(self) -> Path:
         import transformers
 
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+        sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
         config = transformers.LlamaConfig(vocab_size=49152, num_attention_heads=1, **sizes)
-        model, folder = transformers.LlamaForCausalLM(config), self._work / "random"  # type: ignore[no-untyped-call]
+        model, folder = transformers.LlamaForCausalLM(config), self._work / "random"
         model.bfloat16().save_pretrained(folder)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(download(self._options.model) / name, folder / name)

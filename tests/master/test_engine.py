@@ -253,6 +253,15 @@ async def test_a_draft_model_changes_nothing_and_is_used_while_it_helps(
         assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
 
 
+async def test_a_draft_model_that_never_answers_is_seldom_waited_for(roomy, autojump_clock):
+    engine, helper = Engine(), Engine()
+    helper.context = 1024  # as if its ring were up, and frozen
+    engine.guessers = partial(following, Pair(engine, helper, FEW))
+    (result,) = await one_by_one(roomy, [request(range(9), 200, sampling=WARM)], engine)
+    assert len(result.text) == 200
+    assert 0 < trio.current_time() < 5 * 0.35
+
+
 async def test_stages_of_different_precision_work_together(small, catalog, roomy):
     asked = request(range(50), 1, logprobs=1)
     (exact,) = await one_by_one(roomy, [asked])

@@ -1,8 +1,8 @@
 """A model and its draft model on two real workers: what crosses the ring, and what is counted."""
 
 import json
+import os
 
-import psutil
 import pytest
 import transformers
 
@@ -17,14 +17,28 @@ FORMAT = {
         "schema": {"type": "array", "items": {"enum": ["rain", "snow"]}, "maxItems": 5},
     },
 }
+# Makes a worker's stages behave like a card's: with a note, and with a fault when it is told to.
+FAULTY = """
+import pathlib, sys
+if "cake.worker.stage" in sys.orig_argv:
+    from cake.worker import compute
+    def step(self, step, works=compute.Runner.compute):
+        if (fault := pathlib.Path(__file__).with_name("fault")).exists():
+            fault.unlink()
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        return works(self, step)
+    compute.Runner.compute, compute.notes = step, lambda ops: ["attention fell back"]
+"""
 
 
 @pytest.fixture(scope="module")
 def daemons(tiny):
     with Site() as site:
-        workers = [site.worker(name) for name in "ab"]
+        (site.folder / "sitecustomize.py").write_text(FAULTY)
+        path = os.pathsep.join(filter(None, [str(site.folder), os.getenv("PYTHONPATH")]))
+        workers = [site.worker("a"), site.worker("b", PYTHONPATH=path)]
         options = "--dtype=float32", "--no-local-worker", "--strategy=proportional"
-        yield site.master(tiny, *options, f"--draft={tiny}", workers=workers).healthy(), workers
+        yield site.master(tiny, *options, f"--draft={tiny}", workers=workers).healthy(), site
 
 
 @pytest.fixture
@@ -61,10 +75,11 @@ def test_a_draft_model_guesses_and_everything_is_counted(master, expected):
         assert 0 < stage["step_seconds"] < stage["busy_seconds"]
         assert 0 < stage["link_seconds"] < 1
         assert stage["backend"].startswith("numba")
+        assert list(stage["notes"]) == ["attention fell back"] * (stage["node"] == "b")
 
 
-def test_masks_reach_the_last_stage_and_a_lost_stage_takes_its_draft_along(daemons, expected):
-    master, (_, worker) = daemons
+def test_masks_reach_the_last_stage_and_a_faulty_stage_is_named_and_replaced(daemons, expected):
+    master, site = daemons
 
     def weather():
         messages = [{"role": "user", "content": "Weather?"}]
@@ -75,11 +90,12 @@ def test_masks_reach_the_last_stage_and_a_lost_stage_takes_its_draft_along(daemo
 
     before = weather()
     assert set(before) <= {"rain", "snow"}
-    stage = next(stage for stage in worker.status()["stages"] if stage["model"] == "m")
-    psutil.Process(stage["pid"]).kill()
-    eventually(lambda: master.model()["totals"]["replans"])
-    assert (weather(), master.complete(max_tokens=40)) == (before, expected)
+    (site.folder / "fault").touch()
+    assert weather() == before
+    assert "on b: RuntimeError: CUDA error: an illegal memory access" in master.errors()
+    assert master.model()["totals"]["replans"] == 1
     eventually(lambda: master.model()["draft"]["state"] == "ready")
+    assert master.complete(max_tokens=40) == expected
 
 
 def test_a_draft_that_cannot_work_is_refused_by_name(master, tiny, smol, tmp_path):

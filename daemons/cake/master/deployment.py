@@ -171,8 +171,8 @@ class Deployment:
         def taken(_: str) -> list[Placed]:
             return [*self._shared.taken(self.id), *(s for plan in self.plans for s in plan.stages)]
 
-        cpus = self.wanted.model_dump(include={"cpus", "pin"}) | {"tenant": self.id}
-        wanted = Wanted(id=f"draft for {self.id}", source=source, draft="off", **cpus)
+        cpus = self.wanted.model_dump(include={"cpus", "pin"})
+        wanted = Wanted(id=f"{self.id} draft", source=source, draft="off", tenant=self.id, **cpus)
         self._draft = draft = Deployment(wanted, replace(self._shared, taken=taken))
         small = await draft.read()
         vocabulary = await trio.to_thread.run_sync(check_pair, source, (checkpoint, folder), small)

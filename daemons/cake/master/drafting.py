@@ -80,8 +80,12 @@ class Follower:
             self._deadline = trio.current_time() + _PATIENCE * (self._target.step_seconds or 0.1)
         if not (own := self._wanted and self._run_to(tokens, len(tokens) + self._wanted)):
             return True
-        behind = own.gap > _BEHIND or trio.current_time() > self._deadline
-        return len(own.tokens) >= own.horizon or behind
+        if len(own.tokens) >= own.horizon or own.gap > _BEHIND:
+            return True
+        if late := trio.current_time() > self._deadline:
+            self._pace.give_up(len(tokens))
+            self._wanted = 0
+        return late
 
     def propose(self, tokens: list[int], draft: list[int], most: int, sure: bool) -> list[int]:
         if not draft:

@@ -152,7 +152,6 @@ class Engine:
         while True:
             if chunks := scheduler.schedule():
                 await self._send_step(ring, chunks)
-                self._hand_over()
                 continue
             self._hand_over()
             with trio.move_on_after(_RECHECK_SECONDS if scheduler.holding else math.inf):
@@ -171,6 +170,7 @@ class Engine:
         ids = array("i", [token for chunk in chunks for token in chunk.ids])
         results = self.guides.masks([*guided.values()]) if guided else None
         await ring.send(Step(spans, ids.tobytes()))
+        self._hand_over()
         if results:
             await self._send_masks(ring, guided, await results())
 

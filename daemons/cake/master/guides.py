@@ -31,6 +31,7 @@ class Guides:
         self._numbers, self._dropped = count(), deque[int]()
         self._compiled: set[int] = set()  # in the process that is running now
         self._asks, self._queue = trio.open_memory_channel[Ask](math.inf)
+        self._process = trio.CancelScope()
         self._waiting: dict[int, trio.MemorySendChannel[Told]] = {}
 
     def number(self, owner: object) -> int:
@@ -55,10 +56,12 @@ class Guides:
 
         async def wait() -> list[Result]:
             results: dict[int, Result] = {}
-            with trio.move_on_after(_MASK_SECONDS):
+            with trio.move_on_after(_MASK_SECONDS) as waiting:
                 told = await anext(answers, None) if answers else None
                 for turn, result in zip(known, told.results if told else (), strict=False):
                     results[turn.answer] = _too_hard(result) if isinstance(result, str) else result
+            if waiting.cancelled_caught:
+                self._process.cancel()
             lost = "the process that follows grammars ended or hung"
             return [results.get(turn.answer) or ApiError(503, lost) for turn in turns]
 
@@ -77,7 +80,7 @@ class Guides:
         async for first in self._queue:
             ours, theirs = socket.socketpair()
             try:
-                with Link.plain(ours) as link, theirs:
+                with Link.plain(ours) as link, theirs, trio.CancelScope() as self._process:
                     descriptor = theirs.fileno()
                     async with child(
                         "cake.master.guiding", [str(descriptor)], {}, [descriptor], None

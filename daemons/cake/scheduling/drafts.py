@@ -34,6 +34,7 @@ class Pace:
     def __init__(self) -> None:
         self._right, self._tried = 1.3, 2.0
         self._rest, self._resume = _FIRST_REST, 0
+        self._late, self._silent = _FIRST_REST, 0
 
     @property
     def chance(self) -> float:
@@ -43,6 +44,11 @@ class Pace:
     def learn(self, right: bool) -> None:
         self._right, self._tried = self._right * _MEMORY + right, self._tried * _MEMORY + 1
 
+    def give_up(self, position: int) -> None:
+        """Guesses that come too late cost more than wrong ones, so ask for none for a while."""
+        self._late = min(2 * self._late, _LONGEST_REST)
+        self._silent = position + self._late
+
     def length(self, position: int, most: int, cost: float) -> int:
         """`cost` is the time of a guess, as a share of the time of a step."""
 
@@ -50,6 +56,8 @@ class Pace:
             tokens = sum(self.chance**n for n in range(count + 1))
             return tokens / (1 + count * (cost + _ROW_COST))
 
+        if position < self._silent:
+            return 0
         if best := max(range(most + 1), key=speed):
             self._rest, self._resume = _FIRST_REST, position + _FIRST_REST
         elif most and position >= self._resume:

@@ -55,6 +55,6 @@ class Pool:
 
     def forget(self, name: bytes) -> None:
         """Make a unit blank, unless it is in use."""
-        if (unit := self.known.get(name)) in self._idle:
+        if (unit := self.known.get(name, -1)) in self._idle:
             del self._idle[unit], self._names[unit], self.known[name]
             heapq.heappush(self._blank, unit)
