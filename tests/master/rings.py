@@ -20,7 +20,9 @@ ROWS = 64
 
 
 class Ring:
-    """Each stage has one of `dtypes`. Results come back only when the engine has sent its fill."""
+    """Each stage has one of `dtypes`. A step takes `seconds`, which suits a mock clock."""
+
+    seconds = 0
 
     def __init__(self, folder, catalog, dtypes=("float32",) * 3, kv_tokens=2048):
         checkpoint, entry = open_checkpoint(str(folder), catalog, lambda *progress: None)
@@ -66,12 +68,14 @@ class Ring:
 
     def _finish(self, masks):
         chosen = self._runners[-1].choose(self._step.spans, self._logits, masks)
-        self._results.send_nowait(Sampled(*chosen, (), self._step.spoiled))
+        due = trio.current_time() + self.seconds
+        self._results.send_nowait((due, Sampled(*chosen, (), self._step.spoiled)))
 
     async def receive(self):
-        for _ in range(20 * len(self._runners) - 20):
-            await trio.lowlevel.checkpoint()
-        return await self._returned.receive()
+        due, sampled = await self._returned.receive()
+        for _ in range(4 * len(self._runners)):  # so that the engine can fill the ring
+            await trio.sleep_until(due)
+        return sampled
 
 
 class LocalPlan(Plan):

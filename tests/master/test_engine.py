@@ -228,7 +228,7 @@ def changed(small, smol, folder, change):
 
 @pytest.mark.parametrize("kind", ["alike", "unrelated"])
 async def test_a_draft_model_changes_nothing_and_is_used_while_it_helps(
-    small, smol, roomy, catalog, tmp_path, kind
+    small, smol, roomy, catalog, tmp_path, kind, monkeypatch, autojump_clock
 ):
     if kind == "alike":
         changed(small, smol, tmp_path, lambda model: model.layers[1].mlp.up_proj.weight.mul_(0.98))
@@ -240,17 +240,17 @@ async def test_a_draft_model_changes_nothing_and_is_used_while_it_helps(
     engine, helper = Engine(), Engine()
     pair = Pair(engine, helper, FEW)
     engine.guessers = partial(following, pair)
-    with pytest.MonkeyPatch.context() as patch:  # here the two take equally long
-        patch.setattr("cake.master.drafting.Follower._cost", lambda self: 0.1)
-        async with serving(helper, drafter):
-            assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
-            if kind == "alike":
-                assert engine.totals["accepted_tokens"] > 200 and roomy.deepest > 1
-            else:
-                assert 0 < helper.totals["generated_tokens"] < 40
-            assert [r.text for r in await disturbed(engine, [roomy], requests)] == expected
-            assert helper.status()["kv_tokens_used"] == 0
+    drafter.seconds = 0.002
+    monkeypatch.setattr(roomy, "seconds", 0.03)
+    async with serving(helper, drafter):
         assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
+        if kind == "alike":
+            assert engine.totals["accepted_tokens"] > 200 and roomy.deepest > 1
+        else:
+            assert 0 < helper.totals["generated_tokens"] < 40
+        assert [r.text for r in await disturbed(engine, [roomy], requests)] == expected
+        assert helper.status()["kv_tokens_used"] == 0
+    assert [r.text for r in await one_by_one(roomy, requests, engine)] == expected
 
 
 async def test_a_draft_model_that_never_answers_is_seldom_waited_for(roomy, autojump_clock):
@@ -259,7 +259,7 @@ async def test_a_draft_model_that_never_answers_is_seldom_waited_for(roomy, auto
     engine.guessers = partial(following, Pair(engine, helper, FEW))
     (result,) = await one_by_one(roomy, [request(range(9), 200, sampling=WARM)], engine)
     assert len(result.text) == 200
-    assert 0 < trio.current_time() < 5 * 0.35
+    assert 0 < trio.current_time() < 5 * 0.45
 
 
 async def test_stages_of_different_precision_work_together(small, catalog, roomy):

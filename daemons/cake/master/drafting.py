@@ -26,7 +26,7 @@ from cake.scheduling.sequence import Sequence
 
 _FURTHEST = 32  # tokens ahead
 _BEHIND = 256  # tokens, from which it is not waited for
-_PATIENCE = 3  # times the step that it would hold up
+_PATIENCE = 3  # times what its guesses and their step should take
 _AGREEMENT = 0.99
 _LIKELY_COST = 0.1  # of a guess, until it has been timed
 
@@ -77,7 +77,8 @@ class Follower:
             self._asked, self._wanted = len(tokens), 0
             if not self._lookup.propose(tokens, [], most, sure=True):
                 self._wanted = self._pace.length(len(tokens), most, self._cost())
-            self._deadline = trio.current_time() + _PATIENCE * (self._target.step_seconds or 0.1)
+            expected = (self._target.step_seconds or 0.1) * (1 + self._wanted * self._cost())
+            self._deadline = trio.current_time() + _PATIENCE * expected
         if not (own := self._wanted and self._run_to(tokens, len(tokens) + self._wanted)):
             return True
         if len(own.tokens) >= own.horizon or own.gap > _BEHIND:
