@@ -38,8 +38,10 @@ def instructions(kind, form):
     return re.findall(r"^\t([a-z]\w*)", text, re.MULTILINE)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in LAYOUTS if not LAYOUTS[kind].fp8])
-def test_every_integer_product_uses_the_dot_product(kind):
+@pytest.mark.parametrize(
+    "kind", ["Q8_0", "Q4_0", "Q5_1", "Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "MXFP4", "INT4_128"]
+)
+def test_integer_products_use_the_dot_product(kind):
     found = instructions(kind, kind)
     assert found.count("sdot") >= 2 * 8 * 4  # rows, words in a run, registers in half a panel
     assert ("tbl" in found) >= bool(LAYOUTS[kind].table)

@@ -11,20 +11,42 @@ from cake.kernels.cpu.simd import I8, I16, I32, I64, Simd, Value, vector
 class Dot:
     """Adds up, in each lane, dot products of four weight bytes and four signed activations.
 
-    No weight exceeds `largest`. Weights are signed if that is 128, and else unsigned.
+    No weight exceeds `largest`. Weights are signed if that is 128, and else unsigned. Without an
+    instruction for it, pairs of products are summed in 16 bits for as long as they are sure to fit.
     """
 
     def __init__(self, v: Simd, start: Value, largest: int) -> None:
         self.v, self.b, self.sum, self.largest = v, v.b, start, largest
+        self.pairs: Value = None
+        self.held = 0
 
     def add(self, weights: Value, x: Value) -> None:
-        v, b = self.v, self.b
-        for shift in (24, 16, 8, 0):
-            left, right = (b.ashr(b.shl(word, v.ints(shift)), v.ints(24)) for word in (weights, x))
-            self.sum = b.add(self.sum, b.mul(left, right))
+        pairs = self.multiply(weights, x)
+        self.pairs = self.plus(self.pairs, pairs) if self.held else pairs
+        self.held += 1
+        if (self.held + 1) * 2 * 127 * self.largest >= 1 << 15:
+            self.total()
 
     def total(self) -> Value:
+        if self.held:
+            self.sum, self.held = self.plus(self.sum, self.widen(self.pairs)), 0
         return self.sum
+
+    def multiply(self, weights: Value, x: Value) -> Value:
+        shorts = vector(I16, 2 * self.v.lanes)
+        left, right = (self.halves(self.b.bitcast(word, shorts)) for word in (weights, x))
+        return self.b.add(*map(self.b.mul, left, right))
+
+    def widen(self, pairs: Value) -> Value:
+        return self.b.add(*self.halves(self.b.bitcast(pairs, self.v.ints)))
+
+    def plus(self, a: Value, b: Value) -> Value:
+        return self.b.add(a, b)
+
+    def halves(self, lanes: Value) -> tuple[Value, Value]:
+        """The low and the high half of each lane, with their signs."""
+        half = lanes.type(lanes.type.element.width // 2)
+        return self.b.ashr(self.b.shl(lanes, half), half), self.b.ashr(lanes, half)
 
     def instruction(self, name: str, lanes: int, weights: Value, x: Value) -> None:
         def piece(total: Value, *words: Value) -> Value:
@@ -51,39 +73,26 @@ class _Sdot(Dot):
 
 
 class _Avx2(Dot):
-    """Sums pairs of products in 16 bits for as long as they are sure to fit."""
-
-    pairs: Value = None
-    held = 0
-
-    def add(self, weights: Value, x: Value) -> None:
-        v = self.v
+    def multiply(self, weights: Value, x: Value) -> Value:
+        v, octets = self.v, vector(I8, 32)
 
         def piece(weights: Value, x: Value) -> Value:
-            octets = vector(I8, 32)
             weights, x = v.b.bitcast(weights, octets), v.b.bitcast(x, octets)
             if self.largest == 128:  # the instruction takes unsigned weights, so the sign moves
                 x = v.call("llvm.x86.avx2.psign.b", octets, x, weights)
                 weights = v.call("llvm.x86.avx2.psign.b", octets, weights, weights)
             return v.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, x)
 
-        def plus(a: Value, b: Value) -> Value:
-            return v.settled(v.b.add(a, b))
+        return v.in_pieces(8, piece, weights, x)
 
-        pairs = v.in_pieces(8, piece, weights, x)
-        self.pairs = v.in_pieces(16, plus, self.pairs, pairs) if self.held else pairs
-        self.held += 1
-        if (self.held + 1) * 2 * 127 * self.largest >= 1 << 15:
-            self.total()
-
-    def total(self) -> Value:
-        def widen(pairs: Value) -> Value:
+    def widen(self, pairs: Value) -> Value:
+        def piece(pairs: Value) -> Value:
             return self.v.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), pairs, pairs.type(1))
 
-        if self.held:
-            self.sum, self.held = self.b.add(self.sum, self.v.in_pieces(16, widen, self.pairs)), 0
-            self.sum = self.v.in_pieces(8, self.v.settled, self.sum)
-        return self.sum
+        return self.v.in_pieces(16, piece, pairs)
+
+    def plus(self, a: Value, b: Value) -> Value:
+        return self.v.in_pieces(256 // a.type.element.width, self.v.settled, self.b.add(a, b))
 
 
 def _shuffle(name: str, lanes: int, v: Simd, table: Sequence[int], words: Value) -> Value:
