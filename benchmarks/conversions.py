@@ -4,8 +4,6 @@ The float32 file must give transformers' logits. The Q4_K_M file must give the l
 float32 file that llama.cpp decodes it back into. Run: python -m benchmarks.conversions [FAMILY...]
 """
 
-# mypy: allow-untyped-calls
-
 import argparse
 import json
 import subprocess
@@ -19,7 +17,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.peer import RELEASE, Peer, download
+from benchmarks.peer import Peer, download
 from cake.checkpoint.catalog import open_checkpoint
 from cake.kernels.cpu.backend import Cpu
 from cake.kernels.reference import Reference
@@ -85,7 +83,7 @@ def _errors(peer: Peer, family: str, work: Path) -> dict[str, float]:
         _keep_tokenizer(folder / "tokenizer_config.json")
     if family.startswith("qwen3_5"):
         _add_prediction_block(folder / "model.safetensors")
-    script = peer.folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp/convert_hf_to_gguf.py"
+    script = peer.source / "convert_hf_to_gguf.py"
     convert = [sys.executable, script, folder, "--outtype", "f32"]
     whole, fused, small, decoded = (work / f"{name}.gguf" for name in "wfsd")
     _run(*convert, "--outfile", whole)

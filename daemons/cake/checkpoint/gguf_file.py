@@ -3,7 +3,6 @@
 import re
 import struct
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from cake.checkpoint import content
@@ -11,12 +10,9 @@ from cake.checkpoint.gguf_header import Header, read_header
 from cake.checkpoint.gguf_settings import ROPE_TABLES, gguf_spec
 from cake.checkpoint.names import match
 from cake.checkpoint.spec import CheckpointError, Contents, Spec, Tensor
+from cake.checkpoint.tokenizer import check_tokenizer, write_tokenizer
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-# Vocabularies that split digits apart first, which transformers' conversion leaves out.
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
-# Many files name only one of their stop tokens, so these are recognised by their text.
-_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
 
 
 def parts(name: str) -> list[str]:
@@ -46,6 +42,7 @@ def describe(headers: list[Header], *, with_data: bool) -> tuple[Spec, dict[str,
     found = {name: stored.pop(name) for name in ROPE_TABLES if name in stored}
     tables = {name: _floats(name, tensor) for name, tensor in found.items() if with_data}
     spec = gguf_spec(fields, stored, tables)
+    check_tokenizer(fields)
     # The blocks after the last layer predict further tokens.
     blocks = range(spec.layers, fields[f"{fields['general.architecture']}.block_count"])
     extra = tuple(f"blk.{block}." for block in blocks)
@@ -56,7 +53,7 @@ def describe(headers: list[Header], *, with_data: bool) -> tuple[Spec, dict[str,
 def read_gguf(path: Path, tokenizer_folder: Path) -> Contents:
     headers = [_local_header(file) for file in files(path)]
     spec, tensors = describe(headers, with_data=True)
-    stops = _convert_tokenizer(files(path)[0], headers[0].fields, tokenizer_folder)
+    stops = write_tokenizer(headers[0].fields, tokenizer_folder)
     return Contents(spec, tensors, stops, _sampling(headers[0].fields))
 
 
@@ -82,21 +79,3 @@ def _sampling(fields: dict[str, Any]) -> dict[str, float]:
     keys |= {name: name for name in ("top_k", "top_p", "min_p")}
     found = {name: fields.get(f"general.sampling.{key}") for name, key in keys.items()}
     return {name: round(value, 6) for name, value in found.items() if value is not None}
-
-
-def _convert_tokenizer(path: Path, fields: dict[str, Any], target: Path) -> tuple[int, ...]:
-    """Save the file's tokenizer in transformers' layout, and return its stop ids."""
-    from tokenizers import pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    with TemporaryDirectory() as alone:  # or a neighbouring tokenizer.json would be preferred
-        (Path(alone) / "model.gguf").symlink_to(path)
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(alone, gguf_file="model.gguf")
-    if fields.get("tokenizer.ggml.pre") in _SINGLE_DIGITS:
-        backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    tokenizer.save_pretrained(target)
-    named = {fields.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")}
-    special = tokenizer.added_tokens_decoder.items()
-    ends = {index for index, token in special if token.content in _ENDS_OF_TURN}
-    return tuple(sorted(index for index in named | ends if index is not None))
