@@ -84,7 +84,6 @@ class JobCommands:
             await self._jobs.add(job)
             self._jobs.uploads.pop(upload.id, None)
         log.info("job submitted", job=job.id, model=wanted.id, lines=job.total)
-        await trio.lowlevel.checkpoint()  # in which it may start
         await send({"result": self._jobs.describe(job)})
 
     async def jobs(self, arguments: Arguments, send: Send) -> None:

@@ -29,6 +29,7 @@ class Jobs:
         self.all = self.store.jobs
         self.uploads: dict[int, Upload] = {}
         self._runs: dict[int, Run] = {}
+        self._nursery: trio.Nursery | None = None
         self.changes = Changes()
 
     def status(self) -> list[dict[str, Any]]:
@@ -49,10 +50,13 @@ class Jobs:
 
     async def run(self, stopping: trio.Event) -> None:
         """A stopping master drops the lines that are open. They run again after its next start."""
-        async with background() as nursery:
-            nursery.start_soon(self._sweep)
-            nursery.start_soon(self._dispatch, nursery)
-            await stopping.wait()
+        async with background() as self._nursery:
+            self._nursery.start_soon(self._sweep)
+            self._dispatch()
+            try:
+                await stopping.wait()
+            finally:
+                self._nursery = None
 
     async def _sweep(self) -> None:
         while True:
@@ -65,17 +69,17 @@ class Jobs:
                 log.error("cannot tidy the job store", error=str(error))
             await trio.sleep(_UPLOAD_SECONDS)
 
-    async def _dispatch(self, nursery: trio.Nursery) -> None:
-        def has_rivals() -> bool:
-            return any(not run.waiting_for for run in self._runs.values())
+    def _dispatch(self) -> None:
+        """Follows every change to the jobs."""
+        self.changes.announce()
+        for job in self._due():
+            if self._nursery and job.id not in self._runs:
+                run = Run(job, self.cluster, self.store, self._any_running)
+                self._runs[job.id], self.cluster.jobs[job.wanted.id] = run, job.id
+                self._nursery.start_soon(self._carry_out, run)
 
-        while True:
-            for job in self._due():
-                if job.id not in self._runs:
-                    run = Run(job, self.cluster, self.store, has_rivals)
-                    self._runs[job.id], self.cluster.jobs[job.wanted.id] = run, job.id
-                    nursery.start_soon(self._carry_out, run)
-            await self.changes.wait()
+    def _any_running(self) -> bool:
+        return any(not run.waiting_for for run in self._runs.values())
 
     def _due(self, without: Job | None = None) -> list[Job]:
         """The jobs that should be running."""
@@ -111,7 +115,7 @@ class Jobs:
         log.info(f"job {job.outcome}", job=job.id, done=job.done, failed=job.failed, error=error)
         del self._runs[job.id], self.cluster.jobs[job.wanted.id]
         run.ended.set()
-        self.changes.announce()
+        self._dispatch()
 
     async def _unload_unneeded(self, ending: Job) -> None:
         """A model stays loaded if a job that is due wants it as it is."""
@@ -126,7 +130,7 @@ class Jobs:
     async def add(self, job: Job) -> None:
         await self.store.save(job)
         self.all[job.id] = job
-        self.changes.announce()
+        self._dispatch()
 
     async def cancel(self, job: Job) -> None:
         """Returns once its requests have stopped. The results so far are kept."""
@@ -138,7 +142,7 @@ class Jobs:
             await run.ended.wait()
         else:  # the job before it may have left its model for it
             await self._unload_unneeded(job)
-        self.changes.announce()
+        self._dispatch()
 
     async def delete(self, job: Job) -> None:
         if run := self._runs.get(job.id):
