@@ -42,7 +42,7 @@ def parse_line(number: int, text: bytes) -> tuple[Line, str]:
     except UnicodeDecodeError:
         raise LineError("it is not UTF-8 text; save the file as UTF-8") from None
     except ValueError as error:
-        raise LineError(f"it is not JSON: {str(error).replace('line 1 ', '')}") from None
+        raise LineError(f"it is not JSON by itself: {str(error).replace('line 1 ', '')}") from None
     if not isinstance(document, dict):
         raise LineError("it must be one JSON object, with custom_id, method, url and body")
     try:
