@@ -1,11 +1,11 @@
 """A plan brought to life: every stage assigned, loaded and joined into a ring."""
 
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import asdict
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
@@ -22,6 +22,10 @@ from cake.service.progress import ProgressLog
 from cake.service.tasks import Changes, background, race
 from cake.wire.messages import Progress, Ready
 from cake.wire.stages import PAGE_TOKENS, Assign, Blob, Loaded, Masks, Route, Sampled, Step, Want
+
+_EXPLAINING_SECONDS = 3
+
+Result = TypeVar("Result")
 
 
 class StageError(Exception):
@@ -85,16 +89,22 @@ class Ring:
             stage.counts.add(sampled.times[2 * index], sampled.times[2 * index + 1], sent)
 
     async def send(self, step: Step) -> None:
-        with self._stages[0].blamed():
-            await self._links[0].send(step)
+        await self._using(0, self._links[0].send(step))
 
     async def send_masks(self, masks: Masks) -> None:
-        with self._stages[-1].blamed():
-            await self._links[-1].send(masks)
+        await self._using(-1, self._links[-1].send(masks))
 
     async def receive(self) -> Sampled:
-        with self._stages[-1].blamed():
-            return await self._links[-1].receive(Sampled)
+        return await self._using(-1, self._links[-1].receive(Sampled))
+
+    async def _using(self, stage: int, operation: Awaitable[Result]) -> Result:
+        """A failing stage drops its links before its worker says why, so that is waited for."""
+        try:
+            return await operation
+        except LinkError:
+            await trio.sleep(_EXPLAINING_SECONDS)
+            with self._stages[stage].blamed():
+                raise
 
 
 class Pipeline:
