@@ -143,6 +143,14 @@ def test_a_long_call_that_runs_out_is_not_passed_off_as_whole(stage, stream):
     assert said == Said("", "", [("time", {"day": 1})], "length")
 
 
+@each_way
+def test_a_long_call_that_goes_wrong_is_not_passed_off_as_whole(stage, stream):
+    reply = HERMES.write(calls=[("time", {"city": "x" * 300, "day": 1})])
+    stage["hermes"].say(reply.replace(" 1}", " today}"))
+    said = talk(stage, Messages).ask(stream, TOOLS)
+    assert (said.end, "today}}" in said.text) == ("stop", True)
+
+
 def test_a_client_can_go_on_from_a_call_that_was_cut_off(stage):
     client, call = talk(stage, Chat), {"name": "time", "arguments": '{"city": "Be'}
     client.history.append({"role": "assistant", "tool_calls": [{"id": "a", "function": call}]})
@@ -194,6 +202,30 @@ def test_reasoning_is_ended_at_its_budget(stage):
     said = talk(stage, Messages, "xml").ask(True, thinking=thinking, schema={"type": "object"})
     assert said == Said("0123", '{"city": "Bern"}', [], "stop")
     assert model.prompt.endswith("0123\n</think>\n\n")
+
+
+@each_way
+def test_thinking_that_is_omitted_still_reaches_the_next_turn(stage, stream):
+    client, model = talk(stage, Messages), stage["hermes"]
+    model.say(HERMES.write("Hm, é.", calls=[TIME]))
+    thinking = {"type": "adaptive", "display": "omitted"}
+    assert client.ask(stream, TOOLS, thinking=thinking) == Said("", "", [TIME], "calls")
+    client.answer_calls("noon")
+    model.say("Noon.")
+    client.ask(stream, TOOLS)
+    assert "<think>Hm, é.</think>" in model.prompt
+
+
+def test_a_deferred_tool_is_offered_once_a_result_refers_to_it(stage):
+    client, model = talk(stage, Messages), stage["hermes"]
+    tools = [{"name": name, "input_schema": CITY} for name in ("time", "weather")]
+    tools[1]["defer_loading"] = True
+    model.say(HERMES.write(calls=[TIME]))
+    client.ask(False, extra_body={"tools": tools})
+    assert "weather" not in model.prompt
+    client.answer_calls([{"type": "tool_reference", "tool_name": "weather"}])
+    model.say(HERMES.write(calls=[WEATHER]))
+    assert client.ask(False, extra_body={"tools": tools}).calls == [WEATHER]
 
 
 def test_anthropics_prefill_system_blocks_and_count(stage):

@@ -1,8 +1,9 @@
 """Anthropic's shapes for answers, errors and models."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 from pydantic_core import from_json
 
@@ -13,6 +14,7 @@ from cake.api.serving import Model
 from cake.api.shapes import Writer
 from cake.text.chat import Json
 
+_OURS = "cake1:"
 _ERRORS = {
     401: "authentication_error",
     403: "permission_error",
@@ -50,6 +52,18 @@ def error_body(error: ApiError, request_id: str = "") -> Json:
     return {"type": "error", "error": detail, "request_id": request_id or None}
 
 
+def _signature(thinking: str) -> str:
+    """Thinking that the client does not want to see still has to come back with it."""
+    return _OURS + b64encode(thinking.encode()).decode()
+
+
+def signed(signature: str) -> str:
+    """The thinking in one of our signatures."""
+    with suppress(ValueError):
+        return b64decode(signature[len(_OURS) :]).decode() if signature.startswith(_OURS) else ""
+    return ""
+
+
 class MessageWriter(Writer):
     def __init__(self, answer: Answer, shows_thinking: bool) -> None:
         super().__init__(answer)
@@ -58,12 +72,11 @@ class MessageWriter(Writer):
     def _block(self, part: Part, text: str) -> Json:
         if part.kind == "call":  # one that was cut off has the arguments that were whole
             arguments = from_json(text or "{}", allow_partial=True)
-            return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name} | {
-                "input": arguments
-            }
+            call = {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name}
+            return call | {"input": arguments}
         if part.kind == "reasoning":
-            thinking = text if self._shows_thinking else ""
-            return {"type": "thinking", "thinking": thinking, "signature": ""}
+            shown, hidden = (text, "") if self._shows_thinking else ("", text)
+            return {"type": "thinking", "thinking": shown, "signature": _signature(hidden)}
         return {"type": "text", "text": text}
 
     def _usage(self) -> Json:
@@ -100,10 +113,13 @@ class MessageWriter(Writer):
             for kind, members in self._translated(event)
         ]
 
-    def _translated(self, event: Event) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _translated(self, event: Event) -> Iterator[tuple[str, Json]]:
         if event.kind == "open":
             yield "start", {"content_block": self._block(event.part, "")}
         elif event.kind == "close":
+            if event.part.kind == "reasoning" and not self._shows_thinking:
+                signature = _signature(event.part.text)
+                yield "delta", {"delta": {"type": "signature_delta", "signature": signature}}
             yield "stop", {}
         elif event.part.kind != "reasoning" or self._shows_thinking:
             kind, key = _DELTAS[event.part.kind]

@@ -76,7 +76,8 @@ class ChatBody(ChoicesBody):
         "verbosity": ("medium",),
         "best_of": (1,),
         "echo": (False,),
-        **dict.fromkeys(("audio", "web_search_options", "moderation", "reasoning"), ()),
+        **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
+        **dict.fromkeys(("reasoning", "thinking", "think", "enable_thinking"), ()),
     }
 
     messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)

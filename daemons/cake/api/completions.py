@@ -52,7 +52,11 @@ class CompletionBody(ChoicesBody):
 class _Writer(ChoicesWriter):
     def __init__(self, answer: Answer, body: CompletionBody) -> None:
         super().__init__(answer, body, "cmpl", "text_completion")
-        self._offsets = [0] * len(answer.choices)
+        # Offsets count from the start of the prompt, if that is text.
+        starts = (
+            len(text) if isinstance(text, str) and not body.echo else 0 for text in body.prompt
+        )
+        self._offsets = [start for start in starts for _ in range(body.n or 1)]
 
     def _choice(self, choice: Choice, text: str, scores: Sequence[Score]) -> Json:
         scored = self.answer.question.logprobs is not None

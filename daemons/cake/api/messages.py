@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from cake.api.answers import Answer
-from cake.api.anthropic import MessageWriter
+from cake.api.anthropic import MessageWriter, signed
 from cake.api.errors import unsupported
 from cake.api.openai import Format
 from cake.api.questions import Question
@@ -26,7 +26,7 @@ from cake.api.shapes import (
 )
 from cake.text.chat import Call, Chat, Json, Turn
 
-_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference")
 
 
 def _known(kind: Any) -> Any:
@@ -35,20 +35,30 @@ def _known(kind: Any) -> Any:
     return kind
 
 
+def _blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
 class _Block(Shape):
     type: Annotated[str, BeforeValidator(_known)]
     text: str = ""
     thinking: str = ""
+    signature: str = ""
     id: str = ""
     name: str = ""
     input: Arguments = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Text = ""
+    content: Annotated[list["_Block"], BeforeValidator(_blocks)] = Field(default_factory=list)
     is_error: bool | None = None
+    tool_name: str = ""
 
 
-def _blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _text(blocks: list[_Block]) -> str:
+    return "\n".join(
+        block.text if block.type == "text" else f"You can now call {block.tool_name}."
+        for block in blocks
+        if block.type in ("text", "tool_reference")
+    )
 
 
 class _Message(Shape):
@@ -57,15 +67,17 @@ class _Message(Shape):
 
 
 def _turns(role: Literal["system", "user", "assistant"], blocks: list[_Block]) -> Iterator[Turn]:
-    text = "\n".join(block.text for block in blocks if block.type == "text")
+    text = _text(blocks)
     if role == "assistant":
-        reasoning = "\n".join(block.thinking for block in blocks if block.thinking)
+        reasoning = "\n".join(
+            b.thinking or signed(b.signature) for b in blocks if b.type == "thinking"
+        )
         calls = tuple(Call(b.id, b.name, b.input) for b in blocks if b.type == "tool_use")
         yield Turn(role, text, reasoning, calls)
         return
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        content = f"Error: {result.content}" if result.is_error else result.content
+        content = ("Error: " if result.is_error else "") + _text(result.content)
         yield Turn("tool", content, call_id=result.tool_use_id)
     if text or not results:
         yield Turn(role, text)
@@ -73,6 +85,7 @@ def _turns(role: Literal["system", "user", "assistant"], blocks: list[_Block]) -
 
 class _Tool(Function):
     type: Literal["custom"] | None = None
+    defer_loading: bool | None = None  # until a tool's result refers to it
 
 
 class _ToolChoice(Shape):
@@ -99,7 +112,11 @@ class _Edits(Shape):
 class CountBody(Body):
     """All that /v1/messages/count_tokens needs."""
 
-    lacked: ClassVar[Mapping[str, tuple[Any, ...]]] = {"container": (), "mcp_servers": ([],)}
+    lacked: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "n": (1,),
+        "mcp_servers": ([],),
+        **dict.fromkeys(("container", "stop", "response_format"), ()),
+    }
 
     messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     system: Text = ""
@@ -127,7 +144,9 @@ class CountBody(Body):
         choice, output = self.tool_choice or _ToolChoice(), self.output_config or _Output()
         mode = {"any": "required", "tool": "once"}.get(choice.type, choice.type)
         names = [choice.name] if choice.type == "tool" else None
-        tools = [tool.tool() for tool in self.tools or ()]
+        results = (block for message in self.messages for block in message.content)
+        loaded = {choice.name, *(part.tool_name for result in results for part in result.content)}
+        tools = [t.tool() for t in self.tools or () if not t.defer_loading or t.name in loaded]
         thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
         wanted = output.format or self.output_format
         return Chat(

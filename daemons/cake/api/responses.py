@@ -96,6 +96,7 @@ def _items(value: Any) -> Any:
 
 class ResponsesBody(Body):
     lacked: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "n": (1,),
         "background": (False,),
         "truncation": ("disabled",),
         "context_management": ([],),

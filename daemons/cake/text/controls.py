@@ -8,6 +8,7 @@ has looked for control tokens, so the rest is tokenised exactly as it would have
 
 import re
 from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -16,6 +17,7 @@ from cake.text.chat import PromptError
 
 _RARE = "\U0002a6d6"  # printable, so that it passes through repr() and tojson
 _SEAL, _ITSELF = _RARE + "-", _RARE + "="
+_NOTHING = "\ud800"  # which no text holds, and a search passes over faster than over (?!)
 
 
 def escape(text: str) -> str:
@@ -36,18 +38,18 @@ class Controls:
             and (token.special or any(token.content in text for text in markup))
         }
         self._ids = frozenset(added)
-        words = sorted((token.content for token in added.values()), key=len, reverse=True)
+        words = sorted(token.content for token in added.values())
         self._word = re.compile(f"({_any_of(words)})")
-        self._first = re.compile(f"(?={_any_of(words)}).", re.DOTALL)
-        odd = [word for word in words if word[0] not in "<["]
-        self._risky = re.compile(rf"[<\[]|(?={_any_of(odd)}).", re.DOTALL)
+        self._first = _first_of(words)
+        self._odd_first = _first_of([word for word in words if word[0] not in "<["])
         # Some templates write a schema's keys as tags.
         self._insides = {word[1:-1].removeprefix("/") for word in words if word[0] == "<"}
         _drop_seals_late(tokenizer, added.values())
 
     def seal(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._risky.sub(rf"\g<0>{_SEAL}", escape(value))
+            text = escape(value).replace("<", f"<{_SEAL}").replace("[", f"[{_SEAL}")
+            return self._odd_first.sub(rf"\g<0>{_SEAL}", text)
         if isinstance(value, dict):
             return {self._seal_key(key): self.seal(item) for key, item in value.items()}
         return [self.seal(item) for item in value] if isinstance(value, list) else value
@@ -70,7 +72,20 @@ class Controls:
 
 
 def _any_of(words: list[str]) -> str:
-    return "|".join(map(re.escape, words)) or "(?!)"
+    """A pattern for the longest that fits. It is a tree, as there may be thousands of `words`."""
+    branches = [f"{first}(?:{_any_of(rests)})" for first, rests in _by_first(words)]
+    return "|".join([*branches, ""] if "" in words else branches or [_NOTHING])
+
+
+def _first_of(words: list[str]) -> re.Pattern[str]:
+    branches = [f"{first}(?={_any_of(rests)})" for first, rests in _by_first(words)]
+    return re.compile("|".join(branches) or _NOTHING)
+
+
+def _by_first(words: list[str]) -> list[tuple[str, list[str]]]:
+    """`words` are sorted."""
+    groups = groupby(filter(None, words), lambda word: word[0])
+    return [(re.escape(first), [word[1:] for word in same]) for first, same in groups]
 
 
 def _drop_seals_late(tokenizer: Tokenizer, controls: Collection[AddedToken]) -> None:

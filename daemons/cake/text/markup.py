@@ -114,6 +114,6 @@ def _probe(render: Render) -> tuple[Style, Shows]:
         results=results,
         system="system speaks" in shown(system, user),
         system_before_results="system speaks" in shown(system, *exchange, tools=tools),
-        late_system="system speaks" in shown(user, assistant, system, user),
+        late_system=shown(system, user, assistant, system, user).count("system speaks") == 2,
         repeated_roles=shown(user, user).count("user speaks") == 2,
     )

@@ -65,6 +65,7 @@ class Prompts:
         """A control token in the client's text stays text."""
         if not self._template:
             raise PromptError("this model has no chat template; use /v1/completions")
+        self._refuse_early("\n".join(turn.content for turn in chat.turns), limit)
         messages, tools = fit(chat, self.markup, self._controls.seal)
         rendered, start = self._begun(self._render(messages, tools, **self._options(chat)), chat)
         text, controls = self._controls.settle(rendered)
@@ -114,12 +115,13 @@ class Prompts:
         return text, "reasoned" if opened or closed else "free"
 
     def _encode(self, text: str, limit: int, framed: bool) -> list[int]:
-        def encode(piece: str) -> Any:
-            return self._encoder.encode_batch_fast([piece], add_special_tokens=framed)[0]
+        self._refuse_early(text, limit)
+        return list(self._encoder.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
 
+    def _refuse_early(self, text: str, limit: int) -> None:
         at_least = 0
         for first in range(0, len(text) - _SLICE, _SLICE):
-            at_least += len(encode(text[first : first + _SLICE])) - _CUT_COST
+            (tokens,) = self._encoder.encode_batch_fast([text[first : first + _SLICE]])
+            at_least += len(tokens) - _CUT_COST
             if at_least >= limit:
                 raise TooLongError(at_least)
-        return list(encode(text).ids)
