@@ -145,7 +145,7 @@ class Messages(Dialect):
         if schema:
             options["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         if stream:
-            for_helper = ("text", "thinking", "input_json")
+            for_helper = ("text", "thinking", "signature", "input_json")
             with self.anthropic.messages.stream(**options) as events:
                 for event in events:
                     if event.type not in for_helper:

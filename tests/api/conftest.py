@@ -1,4 +1,5 @@
 import pytest
+from structlog.testing import capture_logs
 
 from tests.scripted import FAMILIES, Scripted, Stage, family_prompts, serving
 
@@ -8,7 +9,7 @@ def scripted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     stage = Stage({name: Scripted(name, family_prompts(folder, name)) for name in FAMILIES})
     stage.records = []
-    with serving(stage, observe=stage.records.append) as address:
+    with capture_logs(), serving(stage, observe=stage.records.append) as address:
         stage.url = f"http://{address}"
         yield stage
 
