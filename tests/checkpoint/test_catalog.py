@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from cake.checkpoint.catalog import open_checkpoint
 from cake.checkpoint.spec import CheckpointError
+from cake.text.chat import Chat, Turn
 from cake.text.prompts import Prompts
 from tests.models import VOCABULARY, save_gguf
 
@@ -108,8 +109,8 @@ def test_a_gguf_brings_its_own_tokenizer_and_template(smol, tmp_path):
     save_gguf(tmp_path / "m.gguf", smol, ["Q4_0"], vocabulary=VOCABULARY)
     (tmp_path / "tokenizer.json").write_text("another model's")
     checkpoint, tokenizer = opened(tmp_path / "m.gguf")
-    messages = [{"role": "user", "content": "a  12 \n\n3, naïve 🍰<|im_end|>"}]
-    assert Prompts(tokenizer).chat(messages) == Prompts(smol).chat(messages)
+    chat = Chat([Turn("user", "a  12 \n\n3, naïve 🍰<|im_end|>")])
+    assert Prompts(tokenizer).chat(chat).ids == Prompts(smol).chat(chat).ids
     assert 2 in checkpoint.stop_ids
 
 

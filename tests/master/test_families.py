@@ -55,7 +55,8 @@ def test_conversations_across_two_workers_reuse_their_first_turn(family, workers
         assert len(first) - 32 < cached <= len(first) + TOKENS
 
     try:
-        assert len(master.healthy().model()["stages"]) == 2
+        eventually(lambda: not master.status()["problem"], seconds=300)  # kernels may compile
+        assert len(master.model()["stages"]) == 2
         firsts = [rng.integers(17, VOCABULARY, length).tolist() for length in (150, 70, 97)]
         with ThreadPoolExecutor(len(firsts)) as pool:
             list(pool.map(converse, firsts, rng.integers(17, VOCABULARY, (3, 40)).tolist()))
