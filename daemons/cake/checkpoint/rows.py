@@ -110,7 +110,7 @@ def _int4(tensor: Tensor, scales: Tensor, zeros: Tensor | None, first: int, end:
         else:
             words = _mapped(tensor, "<u4", -1, outputs)[:, rows]
             values = _nibbles(np.ascontiguousarray(words.T).view(np.uint8))
-    points = np.full(factors.shape, 8, np.uint8)
+    points: Array = np.full(factors.shape, 8, np.uint8)
     if zeros is not None:
         words = _mapped(zeros, "<u4", *zeros.shape)
         points = _across(words.T if how == "rows" else words, shifts, first, end)

@@ -5,8 +5,8 @@ that serves weights serves them too. Keys are one panel whose outputs are the pa
 Values are one panel for each 32 of the head's numbers, whose inputs are the tokens.
 
 A task is up to TILE queries that share a key head. It walks the context in stretches and keeps
-a running softmax, so its scratch memory does not grow with the context. While it reads a
-stretch's keys it prefetches the values, and while it reads those, the keys that come next.
+a running softmax, so its scratch memory does not grow with the context. It reads a stretch's
+keys and then its values, and prefetches in that order, on into the next stretch or task.
 """
 
 from typing import Any
@@ -36,6 +36,7 @@ from cake.kernels.cpu.rowwise import SERIAL_ROWS, norm_scale
 from cake.kernels.formats import Array
 
 _NORM, _STORE, _ATTEND = range(3)
+_LEAD = 2 * PAGE  # tokens by which prefetching leads
 
 
 @driver
@@ -254,9 +255,14 @@ def _attend(step: Any, task: int, following: int, scratch: int) -> None:
     next_base = _first_seen(step, next_span, next_first)
     for base in range(_first_seen(step, span, first) // PAGE * PAGE, end, STRETCH):
         width = min(STRETCH, (end - base + PAGE - 1) // PAGE * PAGE)
+        lead = min(width, _LEAD)
         for token in range(0, width, PAGE):
             keys, y = _keys(step, span, base + token, head), scores + 4 * token
-            invoke(step.multiply, (keys, size, queries, stride, y, SCORES, count, 0, keys + half))
+            far = token + lead
+            ahead = _keys(step, span, base + (far if far < width else far - width), head) + half * (
+                far >= width
+            )
+            invoke(step.multiply, (keys, size, queries, stride, y, SCORES, count, 0, ahead))
         for query in range(count):
             line, own = scores + query * SCORES, floats(mixed + query * stride)
             visible = max(0, span[1] + (first + query) // group + 1 - base)
@@ -264,10 +270,11 @@ def _attend(step: Any, task: int, following: int, scratch: int) -> None:
             _soften(line, behind, visible, width, floats(running + 8 * query), own, size)
             invoke(step.prepare, (line, weights + query * SCORES, width))
         for token in range(0, width, PAGE):
-            if base + STRETCH + token < end:
-                ahead = _keys(step, span, base + STRETCH + token, head)
+            far = token + lead
+            if far < width or base + far < end:
+                ahead = _keys(step, span, base + far, head) + half * (far < width)
             else:
-                ahead = _keys(step, next_span, next_base + token, next_head)
+                ahead = _keys(step, next_span, next_base + far - width, next_head)
             values, x = (
                 _keys(step, span, base + token, head) + half,
                 weights + token * step.operand_bytes,

@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
