@@ -32,7 +32,7 @@ from cake.kernels.cpu.rowwise import norm_scale
 from cake.kernels.cpu.simd import F32, I64, Simd, Value
 from cake.kernels.formats import Array
 
-_TOKENS = 32  # in a run
+_TOKENS = 16  # in a run
 
 _SIZES = (
     "key_heads",
@@ -227,9 +227,12 @@ def _emit_strip(v: Simd, source: Value, target: Value, values: Value, args: list
             v.at(v.at(pairs, v.at(I64(part), token, 2), b.shl(size, I64(2))), index, 4), F32
         )
 
+    def fetch(half: int, index: Value) -> None:
+        """A single token makes two passes, and each fetches half of the next strip."""
+        v.prefetch(v.at(source, v.at(index, size, 2 + half), line // 2))
+
     with v.loop(size) as index:
-        for offset in range(0, line, LINE):
-            v.prefetch(v.at(v.at(source, index, line), 4096 + offset))
+        fetch(0, index)
         old = v.load(v.at(source, index, line), v.floats)
         b.store(v.fma(old, key(I64(0), 1, index), b.load(recalled)), recalled)
     with v.loop(count) as token:
@@ -240,6 +243,7 @@ def _emit_strip(v: Simd, source: Value, target: Value, values: Value, args: list
         out = v.variable(v.floats(None))
         b.store(v.floats(None), recalled)
         with v.loop(size) as index:
+            fetch(1, index)
             old = v.load(v.at(b.load(state), index, line), v.floats)
             new = v.fma(change, key(token, 1, index), b.fmul(old, decay))
             v.store(new, v.at(target, index, line))
