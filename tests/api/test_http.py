@@ -2,7 +2,10 @@
 
 import datetime
 import json
+import random
 import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -125,6 +128,86 @@ def test_choices_that_do_not_all_fit_the_queue_leave_none_behind(stage, http, mo
     monkeypatch.setattr(model := stage["hermes"], "room", 1)
     model.say("a")
     assert (http.post(stage.url + CHAT, json=body(CHAT, n=2)).status_code, model.open) == (429, 0)
+
+
+def test_a_prompt_that_is_slow_to_tokenise_holds_up_nobody(stage, http, monkeypatch):
+    slow, entered, released = stage["xml"].prompts, threading.Event(), threading.Event()
+
+    def chat(*arguments):
+        entered.set()
+        assert released.wait(60)
+        return type(slow).chat(slow, *arguments)
+
+    monkeypatch.setattr(slow, "chat", chat)
+    stage["xml"].say("")
+    stage["hermes"].say("")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(http.post, stage.url + CHAT, json=body(CHAT, model="xml"))
+        assert entered.wait(60)
+        assert http.post(stage.url + CHAT, json=body(CHAT)).is_success
+        released.set()
+        assert waiting.result().is_success
+
+
+def full_body(path):
+    """With a schema wherever one can go, and a call and its result."""
+    text = {"anyOf": [{"$ref": "#/$defs/a"}, {"enum": ["b", 1]}, {"type": ["string", "null"]}]}
+    schema = {"properties": {"a": text}, "required": ["a"], "$defs": {"a": {"const": "x"}}}
+    call, tool = {"name": "f", "arguments": "{}"}, {"name": "f", "parameters": schema}
+    user = {"role": "user", "content": [{"type": "text", "text": "hi"}]}
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "r"}
+    own = {
+        CHAT: {
+            "messages": [
+                user,
+                {"role": "assistant", "tool_calls": [{"id": "1", "function": call}]},
+                {"role": "tool", "tool_call_id": "1", "content": "r"},
+            ],
+            "tools": [{"function": tool}],
+            "tool_choice": "required",
+            "logprobs": True,
+            **with_schema(schema),
+        },
+        RESPONSES: {
+            "input": [user, {"type": "function_call"} | call, {"type": "function_call_output"}],
+            "tools": [{"type": "function", "strict": True} | tool],
+            "text": {"format": {"type": "json_schema", "schema": schema}},
+        },
+        MESSAGES: {
+            "messages": [
+                user,
+                {"role": "assistant", "content": [{"type": "thinking", "signature": ""}, use]},
+                {"role": "user", "content": [result]},
+            ],
+            "tools": [tool],
+            "tool_choice": {"type": "any"},
+            "thinking": {"type": "enabled", "budget_tokens": 9},
+        },
+        COMPLETIONS: {"prompt": [[1], "a"], "stop": ["a"], "logit_bias": {"1": 1}, "seed": 1},
+    }
+    return json.loads(json.dumps(body(path, **own[path])))
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
+async def test_no_wrong_value_anywhere_in_a_body_breaks_the_server(stage, path, monkeypatch):
+    wrong = [None, True, -1, 10**30, 1e308, "", '\0\n"', "cake1:é", [], [[]], [{}], {}, {"": {}}]
+    rng, statuses = random.Random(0), set()
+    for model in stage.values():
+        monkeypatch.setattr(model, "room", 0)  # so 429 says that all was well until the queue
+    for _ in range(120):
+        given = full_body(path) | {"model": rng.choice(list(stage))}
+        holder, key = rng.choice(list(places(given)))
+        holder[key] = rng.choice(wrong)
+        statuses.add((await calls.call(stage, path, json.dumps(given))).status)
+    assert {400, 429} <= statuses <= {400, 404, 429}
 
 
 def test_parameters_reach_the_model_over_its_own_defaults(stage, http):

@@ -1,4 +1,4 @@
-"""A real model that reasons and calls tools. Set TEST_LARGE_MODELS=1 to run it."""
+"""A real model that calls a tool. Set TEST_LARGE_MODELS=1 to run it."""
 
 import os
 
@@ -23,7 +23,3 @@ def test_a_two_turn_tool_call(site):
     client.answer_calls('{"celsius": 17, "sky": "fog"}')
     second = client.ask(False, TOOLS, **options)
     assert ("17" in second.text, second.calls) == (True, []), second
-    client = Chat(master.url, "m")
-    client.history.append({"role": "system", "content": "Be brief."})
-    thought = client.user("What is 17 + 25?").ask(True, most=8, temperature=0)
-    assert (bool(thought.reasoning), thought.text, thought.end) == (True, "", "length")

@@ -44,7 +44,8 @@ class Result(NamedTuple):
 
 
 def error_body(path: str, error: ApiError, request_id: str) -> Json:
-    return (anthropic if path.startswith("/v1/messages") else openai).error_body(error, request_id)
+    shape = anthropic.error_body if path.startswith("/v1/messages") else openai.error_body
+    return shape(error, request_id)
 
 
 def check_size(body: bytes | bytearray) -> None:

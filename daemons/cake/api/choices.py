@@ -54,7 +54,9 @@ class Choice:
         self.tokens, self.reasoning_tokens, self.cached_tokens = list[int](), 0, 0
         self._prompts, self._chat = prepared.card.prompts, prepared.question.chat
         self._stops = StopStrings(prepared.question.stops)
-        self._reader = self._chat and Reader(self._prompts.markup, self._chat, prepared.start)
+        self._reader = (
+            Reader(self._prompts.markup, self._chat, prepared.start) if self._chat else None
+        )
         self._signs = self._prompts.markup.signs if self._chat else {}
         runs_on = not self._chat or prepared.start == "answering"
         self._decoder = Decoder(self._prompts.decoder, request.prompt if runs_on else ())

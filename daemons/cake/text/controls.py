@@ -37,7 +37,8 @@ class Controls:
             if len(token.content.strip()) > 1
             and (token.special or any(token.content in text for text in markup))
         }
-        self._ids = frozenset(added)
+        unknown = getattr(tokenizer.model, "unk_token", None)  # which any odd character can become
+        self._ids = frozenset(index for index, token in added.items() if token.content != unknown)
         words = sorted(token.content for token in added.values())
         self._word = re.compile(f"({_any_of(words)})")
         self._first = _first_of(words)
@@ -93,5 +94,6 @@ def _drop_seals_late(tokenizer: Tokenizer, controls: Collection[AddedToken]) -> 
     steps = [normalizers.Replace(_SEAL, ""), normalizers.Replace(_ITSELF, _RARE)]
     own = [tokenizer.normalizer] if tokenizer.normalizer else []
     tokenizer.normalizer = normalizers.Sequence([*steps, *own])
-    late = [token.__getstate__() | {"normalized": False} for token in controls if token.normalized]
-    tokenizer.add_tokens([AddedToken(**token) for token in late])
+    kept = "content", "single_word", "lstrip", "rstrip", "special"
+    late = [{name: getattr(t, name) for name in kept} for t in controls if t.normalized]
+    tokenizer.add_tokens([AddedToken(**token, normalized=False) for token in late])

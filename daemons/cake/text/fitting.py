@@ -143,7 +143,8 @@ def _alternating(turns: list[Turn]) -> list[Turn]:
             runs += [[Turn("user", " ")], list(same)]
         else:
             runs.append(list(same))
-    return [merged(run) for run in runs]
+    spoken = map(merged, runs)  # and nobody says nothing
+    return [turn if turn.content or turn.calls else replace(turn, content=" ") for turn in spoken]
 
 
 def merged(turns: list[Turn]) -> Turn:

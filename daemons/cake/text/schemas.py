@@ -14,7 +14,7 @@ def properties(schema: Json) -> Json:
 
 def variants(schema: Any, root: Json) -> list[Json]:
     """Alternatives that each have one `type` or none, with references and unions opened."""
-    found, pending, seen = [], [schema], set()
+    found, pending, seen = list[Json](), [schema], set[str]()
     while pending:
         item = pending.pop()
         if not isinstance(item, dict):
