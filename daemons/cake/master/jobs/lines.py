@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json, to_json
@@ -57,14 +57,12 @@ def parse_line(number: int, text: bytes) -> tuple[Line, str]:
     return line, envelope.body.model
 
 
-def output_line(line: Line, result: Result | Exception) -> bytes:
-    """As OpenAI has it, `error` is only for a failure that gave no HTTP response."""
-    outcome: dict[str, Any]
-    if isinstance(result, Result):
-        response = {"status_code": result.status, "request_id": result.id, "body": result.body}
-        outcome = {"response": response, "error": None}
-    else:
-        error = {"code": "server_error", "message": "the server failed; see its log"}
-        outcome = {"response": None, "error": error}
-    names = {"id": f"batch_req_{secrets.token_hex(12)}", "custom_id": line.custom_id}
-    return f"{json.dumps(names | outcome)}\n".encode()
+def output_line(line: Line, result: Result) -> bytes:
+    """OpenAI's `error` is only for a failure with no HTTP response, which ours always have."""
+    output = {
+        "id": f"batch_req_{secrets.token_hex(12)}",
+        "custom_id": line.custom_id,
+        "response": {"status_code": result.status, "request_id": result.id, "body": result.body},
+        "error": None,
+    }
+    return f"{json.dumps(output)}\n".encode()

@@ -7,7 +7,8 @@ from contextlib import aclosing
 
 import trio
 
-from cake.api.calls import Result, call
+from cake.api.calls import Result, call, crashed, error_body
+from cake.api.records import Record
 from cake.host.requests import describe_request
 from cake.master.cluster import Cluster
 from cake.master.deployment import Deployment
@@ -76,11 +77,10 @@ class Run:
 
     async def _finish_line(self, line: Line, room: trio.Semaphore) -> None:
         result = await self._answer(line)
-        failed = not isinstance(result, Result) or result.status != 200
-        await self._store.record(self.job, line, output_line(line, result), failed)
+        await self._store.record(self.job, line, output_line(line, result), result.status != 200)
         room.release()
 
-    async def _answer(self, line: Line) -> Result | Exception:
+    async def _answer(self, line: Line) -> Result:
         """What is the cluster's fault, and not the line's, is waited out."""
         attempts = 0
         while True:
@@ -93,8 +93,8 @@ class Run:
                     observe=self._cluster.observe,
                 )
             except Exception as error:  # one line's fault must not end the others
-                log.error("a job's line crashed", job=self.job.id, line=line.number, exc_info=True)
-                return error
+                refusal = crashed(error, record := Record(line.url))
+                return Result(refusal.status, error_body(line.url, refusal, record.id), record.id)
             attempts += result.status == 503
             if result.status not in (429, 503) or attempts == _ATTEMPTS:
                 return result
