@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.master.jobs.lines import LineError, parse_line
+from cake.master.jobs.lines import LineError, Output, parse_line
 from cake.master.jobs.store import Job, Store
 from cake.master.state import Wanted
 from cake.service.daemon import FatalError
@@ -73,9 +73,8 @@ async def test_each_bad_line_is_named_even_across_batches(tmp_path):
 async def test_a_line_has_one_result_and_the_rest_are_pending_after_a_restart(tmp_path):
     store = Store(tmp_path / "jobs")
     job = await submit(store, 4)
-    lines = [line async for line in store.pending(job)]
-    for index, output in [(2, b"third\n"), (0, b"first\n"), (2, b"again\n")]:
-        await store.record(job, lines[index], output, failed=index == 0)
+    await store.record(job, [Output(3, b"third\n", False), Output(1, b"first\n", True)])
+    await store.record(job, [Output(3, b"again\n", True)])
     await store.add(await store.begin(), [(1, line("never submitted"))])
     store = Store(tmp_path / "jobs")
     assert store.jobs == {job.id: job}

@@ -21,6 +21,12 @@ class Line(NamedTuple):
     body: bytes
 
 
+class Output(NamedTuple):
+    number: int  # of its line
+    text: bytes
+    failed: bool
+
+
 class _Body(BaseModel):
     model: str = Field(min_length=1, max_length=4096)
 
@@ -57,7 +63,7 @@ def parse_line(number: int, text: bytes) -> tuple[Line, str]:
     return line, envelope.body.model
 
 
-def output_line(line: Line, result: Result) -> bytes:
+def output_line(line: Line, result: Result) -> Output:
     """OpenAI's `error` is only for a failure with no HTTP response, which ours always have."""
     output = {
         "id": f"batch_req_{secrets.token_hex(12)}",
@@ -65,4 +71,4 @@ def output_line(line: Line, result: Result) -> bytes:
         "response": {"status_code": result.status, "request_id": result.id, "body": result.body},
         "error": None,
     }
-    return f"{json.dumps(output)}\n".encode()
+    return Output(line.number, f"{json.dumps(output)}\n".encode(), result.status != 200)

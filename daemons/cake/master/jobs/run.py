@@ -12,11 +12,11 @@ from cake.api.records import Record
 from cake.host.requests import describe_request
 from cake.master.cluster import Cluster
 from cake.master.deployment import Deployment
-from cake.master.jobs.lines import Line, output_line
+from cake.master.jobs.lines import Line, Output, output_line
 from cake.master.jobs.store import Job, Store
 from cake.master.state import Wanted
 from cake.service.logs import log
-from cake.service.tasks import background
+from cake.service.tasks import Changes, background
 
 _OPEN_REQUESTS = 128
 _ATTEMPTS = 5  # for a line that a ready model keeps failing under
@@ -66,19 +66,28 @@ class Run:
         await self._until_ready()
         self.job.started = self.job.started or time.time()
         await self._store.save(self.job)
-        room = trio.Semaphore(_OPEN_REQUESTS)
-        async with background() as nursery:
-            async with aclosing(self._store.pending(self.job)) as lines:
-                async for line in lines:
-                    await room.acquire()
-                    nursery.start_soon(self._finish_line, line, room)
-            for _ in range(_OPEN_REQUESTS):
-                await room.acquire()
+        room, outputs, arrivals = trio.Semaphore(_OPEN_REQUESTS), list[Output](), Changes()
 
-    async def _finish_line(self, line: Line, room: trio.Semaphore) -> None:
-        result = await self._answer(line)
-        await self._store.record(self.job, line, output_line(line, result), result.status != 200)
-        room.release()
+        async def answer(line: Line) -> None:
+            outputs.append(output_line(line, await self._answer(line)))
+            arrivals.announce()
+
+        async def record() -> None:
+            """The answers that come during one transaction share the next."""
+            while True:
+                await arrivals.until(lambda: outputs)
+                batch, outputs[:] = outputs.copy(), []
+                await self._store.record(self.job, batch)
+                for _ in batch:
+                    room.release()
+
+        async with background() as nursery, aclosing(self._store.pending(self.job)) as lines:
+            nursery.start_soon(record)
+            async for line in lines:
+                await room.acquire()
+                nursery.start_soon(answer, line)
+            for _ in range(_OPEN_REQUESTS):  # until the last is recorded
+                await room.acquire()
 
     async def _answer(self, line: Line) -> Result:
         """What is the cluster's fault, and not the line's, is waited out."""

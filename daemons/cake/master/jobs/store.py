@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import trio
 from pydantic import BaseModel, Field, ValidationError
 
-from cake.master.jobs.lines import Line, LineError, parse_line
+from cake.master.jobs.lines import Line, LineError, Output, parse_line
 from cake.master.state import Wanted
 from cake.service.daemon import FatalError
 
@@ -148,17 +148,19 @@ class Store:
                 yield Line(*row)
             after = page[-1][0]
 
-    async def record(self, job: Job, line: Line, output: bytes, failed: bool) -> None:
-        def write() -> Any:
-            values = job.id, line.number, output
-            if self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?)", values).rowcount:
-                query = "UPDATE jobs SET done = done + 1, failed = failed + ? WHERE id = ?"
-                self._db.execute(query, (failed, job.id))
-            return self._db.execute(
-                "SELECT done, failed FROM jobs WHERE id = ?", [job.id]
-            ).fetchone()
+    async def record(self, job: Job, outputs: Sequence[Output]) -> None:
+        def insert(failed: bool) -> int:
+            rows = [(job.id, one.number, one.text) for one in outputs if one.failed == failed]
+            query = "INSERT OR IGNORE INTO results VALUES (?, ?, ?)"
+            return self._db.executemany(query, rows).rowcount if rows else 0
 
-        job.done, job.failed = max((job.done, job.failed), await self._do(write))
+        def write() -> Any:
+            query = "UPDATE jobs SET done = done + ?1 + ?2, failed = failed + ?2 WHERE id = ?3"
+            self._db.execute(query, (insert(failed=False), insert(failed=True), job.id))
+            query = "SELECT done, failed FROM jobs WHERE id = ?"
+            return self._db.execute(query, [job.id]).fetchone()
+
+        job.done, job.failed = await self._do(write)
 
     async def results(self, job: Job) -> AsyncGenerator[bytes, None]:
         """Whole lines, in the order of their requests."""
