@@ -32,7 +32,8 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     from transformers import AutoConfig
 
     family = find_family(settings.get("model_type"), gguf=False)
-    check_limits(settings | (settings.get("text_config") or {}))
+    text = settings.get("text_config") or {}
+    check_limits(settings | text)
     whole = AutoConfig.for_model(**settings)
     config = whole.get_text_config()
     if config.model_type not in _VISION_TEXT:
@@ -46,7 +47,7 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     for part in family.parts:
         fields |= part(config)
     spec = Spec(**fields, **_ropes(family, config, fields["head_size"]))
-    return _checked(spec), bool(whole.tie_word_embeddings)
+    return _checked(spec), bool(whole.tie_word_embeddings or text.get("tie_word_embeddings"))
 
 
 def _sizes(config: Any) -> Fields:

@@ -22,6 +22,11 @@ def parts(name: str) -> list[str]:
     return [f"{found[1]}-{n + 1:05}-of-{found[2]}.gguf" for n in range(int(found[2]))]
 
 
+def stem(name: str) -> str:
+    """What all the parts' names share."""
+    return found[1] if (found := _PART.fullmatch(name)) else name.removesuffix(".gguf")
+
+
 def files(path: Path) -> list[Path]:
     return [path.with_name(name) for name in parts(path.name)]
 

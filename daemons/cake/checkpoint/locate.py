@@ -78,7 +78,7 @@ def choose_gguf(files: Iterable[str], wanted: str) -> str:
     """The file, or first part, that a name or a tag such as Q4_K_M picks."""
     if wanted.endswith(".gguf"):
         return parts(wanted)[0]
-    models = {_stem(file): parts(file)[0] for file in sorted(files) if is_model_file(file)}
+    models = {gguf_file.stem(file): parts(file)[0] for file in sorted(files) if is_model_file(file)}
     # UD-Q4_K_M is another mix than Q4_K_M.
     tag = re.compile(rf"(^|(?<!UD)[-_./]){re.escape(wanted)}($|[-./])", re.IGNORECASE)
     found = [file for stem, file in models.items() if tag.search(stem)]
@@ -92,10 +92,6 @@ def choose_gguf(files: Iterable[str], wanted: str) -> str:
 def is_model_file(name: str) -> bool:
     """Repositories also keep vision encoders and importance matrices as GGUF."""
     return name.endswith(".gguf") and not re.search(r"mmproj|(^|/)imatrix|imatrix\.gguf", name)
-
-
-def _stem(file: str) -> str:
-    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file)
 
 
 def cached_gguf(repo: str, wanted: str) -> Path | None:

@@ -10,7 +10,6 @@ from itertools import product
 from typing import Literal
 
 DENSE_KINDS = ("F32", "F16", "BF16")
-KINDS = (*DENSE_KINDS, "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K")
 # Slots that a checkpoint may store as one matrix, each one's rows after the last one's.
 JOINS = {
     "qkv": ("query", "key", "value"),
@@ -171,7 +170,7 @@ class Spec:
         norms = {f"{p}_{part}": (self.hidden,) for p in places for part in ("attention", "mlp")}
         return mixer | _mlp(self, self.experts_of(layer)) | norms
 
-    def slots(self, layer: int = 0) -> dict[str, Shape]:
+    def slots(self, layer: int) -> dict[str, Shape]:
         """The same as the checkpoint stores it."""
         slots = self.parts(layer)
         for name, suffix in product(self.storage.joined, ("", ".bias")):
