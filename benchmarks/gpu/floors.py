@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 import transformers
@@ -47,8 +48,9 @@ def transformers_decoding(device: str, dtype: torch.dtype, shape: Shape, tokens:
         max_position_embeddings=CONTEXT,
         eos_token_id=None,
     )
+    make: Callable[..., Any] = transformers.AutoModelForCausalLM.from_config
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = make(config, dtype=dtype).eval()
         prompt = torch.arange(32)[None]
 
     def seconds(count: int) -> float:

@@ -93,7 +93,7 @@ def _plane(numbers: Tensor, width: int) -> Tensor:
         return numbers[:, :0].to(torch.uint8)
     shifts = torch.arange(0, 8, width, dtype=torch.int32, device=numbers.device)
     fields = (numbers & (2**width - 1)).reshape(len(numbers), -1, len(shifts))
-    return (fields << shifts).sum(dim=2, dtype=torch.uint8)
+    return torch.sum(fields << shifts, dim=2, dtype=torch.uint8)
 
 
 @triton.jit
