@@ -80,6 +80,8 @@ def interpreted():
         return dot(builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *rest)
 
     language = interpreter._patch_lang(run)  # once, since that takes longer than most kernels
+    # Triton 3.6's own needs an old numpy.
+    language.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
     torch._C._set_deterministic_algorithms(True)
     try:
         with pytest.MonkeyPatch.context() as patch:

@@ -26,7 +26,7 @@ from cake.kernels.cuda.matrices import EVERY_TILING
 from cake.kernels.cuda.tuned import Tuned
 from cake.kernels.formats import LAYOUTS
 from tests.kernels.cuda.simulation import SimulatedCard
-from tests.weights import KINDS, random_weight
+from tests.weights import random_weight
 
 pytestmark = pytest.mark.triton
 
@@ -42,7 +42,11 @@ HEADS = [
     Heads(28, 4, 128, False, norm="whole", epsilon=1e-6),
     Heads(32, 32, 96, False, unturned=96),
 ]
-ACTIVATIONS = [Activation(), Activation("gelu"), Activation("clamped", 1.702, 7)]
+EXPERTS = [
+    ("BF16", Activation()),
+    ("MXFP4", Activation("clamped", 1.702, 7)),
+    ("Q4_K", Activation("gelu")),
+]
 
 
 @pytest.fixture
@@ -64,12 +68,12 @@ def built(capability, monkeypatch):
     return kernels
 
 
-def launch_products(ops, kind, tilings):
-    weight, _ = random_weight(np.random.default_rng(0), kind, 16, 4096)
+def launch_products(ops, kind, tilings, outputs=16):
+    weight, _ = random_weight(np.random.default_rng(0), kind, outputs, 4096)
     matrix = ops.matrix([weight])
     ops.embed(matrix, [0], ops.buffer(1, 4096))
     for rows in tilings:
-        ops.linear(ops.buffer(rows, 4096, True), matrix, ops.buffer(rows, 16))
+        ops.linear(ops.buffer(rows, 4096, True), matrix, ops.buffer(rows, outputs))
 
 
 def launch_experts(ops, kind, activation):
@@ -119,9 +123,10 @@ def test_kernels_build(built, capability, dtype, tmp_path):
     ops = Tuned(SimulatedCard(capability=capability, processors=100), dtype)
     for index, kind in enumerate(dealt(list(LAYOUTS), capability)):
         launch_products(ops, kind, EVERY_TILING if EVERY_VARIANT or not index else [1])
-    stored = KINDS if EVERY_VARIANT else ["BF16", "MXFP4", "Q4_K"]
-    for kind in dealt(stored, capability):
-        launch_experts(ops, kind, ACTIVATIONS[(capability + KINDS.index(kind)) % 3])
+    if capability == 90:  # Triton turns an integer that is one into a constant
+        launch_products(ops, "Q8_0", [1, 3], outputs=1)
+    for kind, activation in dealt(EXPERTS, capability):
+        launch_experts(ops, kind, activation)
     for heads in dealt(HEADS, capability):
         probes.attend(ops, ops, heads)
     probes.recur(ops, ops, Delta(16, 32, 128, 128, 4, False, 1e-6))

@@ -156,7 +156,7 @@ def test_experts(card, dtype, kinds, count, active, normalize, activation):
     weights = weights_of(*shapes, (kinds[2], count * 32, inner), size=0.25)
     biases = [probes._noise(count, 2 * inner), probes._noise(count, 32)] if normalize else []
     mixture = Mixture(count, active, normalize, activation, *weights, *biases)
-    agrees(card, dtype, probes.mix, lambda ops: ops.experts(mixture), mixture)
+    agrees(card, dtype, probes.mix, lambda ops: lambda: ops.experts(mixture), mixture)
 
 
 def test_rows_that_are_not_numbers_harm_no_other_row(card):

@@ -70,17 +70,18 @@ class Cuda(Staged):
         subject: str,
         shapes: Hashable,
         load: Callable[[Backend], Any],
-        probe: Callable[[Any], float],
+        probe: Callable[[Callable[[], Any]], float],
     ) -> Held:
         """The first weights of their shape are checked themselves."""
         tuned = cache(partial(load, self._tuned))
-        if self._guard.passes(subject, shapes, lambda: probe(tuned())):
+        if self._guard.passes(subject, shapes, partial(probe, tuned)):
             return Held(self._tuned, tuned())
         tuned.cache_clear()  # which makes room for the reference's copy
         return Held(self._plain, load(self._plain))
 
     def matrix(self, weights: Sequence[Weight], bias: Array | None = None) -> Any:
-        def probe(matrix: Any) -> float:
+        def probe(load: Callable[[], Any]) -> float:
+            matrix = load()
             found = probes.linear(self._tuned, self._exact, matrix, weights, bias)
             if len(weights) > 1:
                 return found

@@ -109,7 +109,7 @@ def linear(
     known = exact.matrix(edges, None if bias is None else bias[columns])
     xs = [_noise(rows, weights[0].inputs) for rows in EVERY_TILING]
     found = torch.cat([_twice(ops, x, matrix, outputs)[:, columns] for x in xs])
-    return difference(found, _stack(_twice(exact, x, known, len(columns)) for x in xs))
+    return difference(found, torch.cat([_twice(exact, x, known, len(columns)) for x in xs]))
 
 
 def embed(ops: Backend, exact: Backend, matrix: Any, weight: Weight) -> float:
@@ -119,10 +119,6 @@ def embed(ops: Backend, exact: Backend, matrix: Any, weight: Weight) -> float:
     ops.embed(matrix, range(first, first + count), found)
     exact.embed(exact.matrix([weight.part(first, count)]), range(count), expected)
     return difference(found, expected)
-
-
-def _stack(results: Any) -> Tensor:
-    return torch.cat(list(results))
 
 
 def _last(mixture: Mixture, count: int) -> Mixture:
@@ -142,20 +138,25 @@ def _last(mixture: Mixture, count: int) -> Mixture:
     )
 
 
-def mix(ops: Backend, exact: Backend, experts: Any, mixture: Mixture) -> float:
-    """Only the last few experts get real scores, so that the reference need not hold the rest."""
+def mix(ops: Backend, exact: Backend, load: Callable[[], Any], mixture: Mixture) -> float:
+    """Only the last few experts get real scores, so that the reference need not hold the rest.
+
+    It lets go of those before `load` gives `ops` its own, since the plan has room for only one.
+    """
     few, hidden = _last(mixture, min(mixture.count, mixture.active + 1)), mixture.gate.inputs
 
-    def run(ops: Backend, experts: Any, count: int, rows: int) -> Tensor:
+    def step(ops: Backend, experts: Any, count: int, rows: int) -> Tensor:
         scores = np.full((rows, count), -200, np.float32)
         scores[:, -few.count :] = _noise(rows, few.count).argsort() / 4
         out: Tensor = ops.buffer(rows, hidden).zero_()
         ops.mix(_put(ops, _noise(rows, hidden), True), _put(ops, scores), experts, out)
         return out
 
-    sizes, known = (1, 3, EVERY_TILING[-1]), exact.experts(few)
-    found = _stack(run(ops, experts, mixture.count, rows) for rows in sizes)
-    return difference(found, _stack(run(exact, known, few.count, rows) for rows in sizes))
+    def run(ops: Backend, experts: Any, count: int) -> Tensor:
+        return torch.cat([step(ops, experts, count, rows) for rows in (1, 3, EVERY_TILING[-1])])
+
+    expected = run(exact, exact.experts(few), few.count)
+    return difference(run(ops, load(), mixture.count), expected)
 
 
 def attend(ops: Backend, exact: Backend, heads: Heads) -> float:

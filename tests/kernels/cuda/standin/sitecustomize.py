@@ -40,4 +40,8 @@ def simulate():
 
 if "cake.worker.stage" in sys.orig_argv:
     simulate()
+elif "cake.worker.main" in sys.orig_argv:
+    from cake.host import gpus
+
+    gpus.read = lambda uuid: gpus.Reading(8 << 30, 8 << 30)
 runpy.run_path(str(ROOT / "tests/standins/sitecustomize.py"))
