@@ -29,7 +29,7 @@ test: install
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-compose test-systemd: test-%: install
-	$(BIN)/pytest -rs --numprocesses 0 tests/deploy/check_$*.py $(PYTEST_ARGS)
+	$(BIN)/pytest -rs tests/deploy/check_$*.py $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .
