@@ -132,7 +132,8 @@ def engine():
     supplies.require("dockerd", "docker", "make")
     with ExitStack() as stack:
         engine = Engine(stack)
-        Stack(engine, "build").compose("build")
+        for service in ("cu13", "cu129"):  # in turn, so that they share their layers
+            Stack(engine, "build").compose("build", service)
         yield engine
 
 
