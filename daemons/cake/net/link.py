@@ -8,7 +8,7 @@ import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self, TypeVar
 
 import trio
@@ -94,7 +94,7 @@ class Link:
                 await self._stream.send_all(frames.encode(message))
 
     async def receive(self, *expected: type[Expected], within: float = math.inf) -> Expected:
-        with _as_link_error(), trio.fail_after(within):
+        with _as_link_error(), trio.fail_after(within) if within < math.inf else nullcontext():
             while (message := self._decoder.next()) is None:
                 if data := await self._stream.receive_some():
                     self._decoder.feed(data)
