@@ -31,8 +31,9 @@ def _options() -> argparse.Namespace:
 
 
 def _tests() -> bool:
-    """Building for other cards needs no card, and is left to `make test`."""
-    tests = ["tests/kernels/cuda", "--ignore", "tests/kernels/cuda/test_compiling.py"]
+    """Those that use the card. The others in their folder are left to `make test`."""
+    names = ("kernels", "sampling", "backend", "families")
+    tests = [f"tests/kernels/cuda/test_{name}.py" for name in names]
     processes = min(8, len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] >> 31)
     options = ["-q", "--tb=short", "--timeout=120", f"--numprocesses={processes}", "--dist=load"]
     environment = os.environ | {"TEST_ON_CARD": "1", "OMP_NUM_THREADS": "1"}
