@@ -19,7 +19,11 @@ import transformers
 from benchmarks.peer import download
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_COMMON = {"vocab_size": 49152, "hidden_size": 2048, "max_position_embeddings": 32768}
+_COMMON: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 2048,
+    "max_position_embeddings": 32768,
+}
 # The layers of Qwen3-30B-A3B with fewer experts, and those of Qwen3.5-2B.
 MODELS: dict[str, dict[str, Any]] = {
     "experts": {
@@ -47,7 +51,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def _random(settings: dict[str, Any]) -> Any:
-    config = transformers.AutoConfig.for_model(**(_COMMON | settings), eos_token_id=2)
+    config = transformers.AutoConfig.for_model(**_COMMON, **settings, eos_token_id=2)
     with torch.device("meta"):  # which skips transformers' own slow initialisation
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     model.to_empty(device="cpu").requires_grad_(False)

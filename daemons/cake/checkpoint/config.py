@@ -41,7 +41,7 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     elif config.model_type.startswith("qwen3"):  # whose code fixes what Qwen3's configs choose
         config.sliding_window, config.norm_topk_prob = None, True
         config.layer_types = ["full_attention"] * config.num_hidden_layers
-    fields = _sizes(config) | {"storage": family.storage}
+    fields: Fields = _sizes(config) | {"storage": family.storage}
     if config.model_type == "qwen3_vl_moe_text":
         fields["storage"] = replace(family.storage, experts_transposed=True)
     for part in family.parts:

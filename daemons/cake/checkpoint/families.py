@@ -68,7 +68,7 @@ def _clamped(config: Any) -> Fields:
 
 
 def _experts(config: Any, width: int, **changes: Any) -> Fields:
-    fields = {"layers": tuple(range(config.num_hidden_layers)), "normalize": True} | changes
+    fields: Fields = {"layers": tuple(range(config.num_hidden_layers)), "normalize": True} | changes
     sizes = {"count": config.num_experts, "active": config.num_experts_per_tok}
     if not 0 < sizes["active"] <= sizes["count"]:
         raise CheckpointError("a token cannot use {active} of {count} experts".format(**sizes))

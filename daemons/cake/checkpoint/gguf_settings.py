@@ -73,7 +73,7 @@ def gguf_spec(
     for key, value in _NEUTRAL.items():
         if own.get(key, value) != value:
             raise CheckpointError(f"unsupported setting {architecture}.{key} = {own[key]!r}")
-    settings = _sizes(own, tensors) | {"model_type": family.model_type or family.name}
+    settings: Fields = _sizes(own, tensors) | {"model_type": family.model_type or family.name}
     for part in (_windows, _experts, _recurrence):
         settings |= part(family, own, settings["num_hidden_layers"])
     settings["rope_parameters"] = _rope(own, settings["head_dim"], tables)

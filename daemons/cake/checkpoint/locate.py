@@ -124,8 +124,10 @@ def _peek(repo: str, file: str) -> tuple[str | None, Header]:
         commit = get_hf_file_metadata(url).commit_hash
     except errors.RemoteEntryNotFoundError:
         raise CheckpointError(f"the repository has no {file}") from None
-    options = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-    with get_session().stream("GET", url, follow_redirects=True, **options) as response:
+    headers, timeout = build_hf_headers(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with get_session().stream(
+        "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+    ) as response:
         hf_raise_for_status(response)
         return commit, read_header(io.BufferedReader(_Stream(response.iter_bytes())), file)
 
