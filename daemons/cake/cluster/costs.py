@@ -15,7 +15,8 @@ ATTENTION = "attention"  # measured like a weight type, where the weights are th
 _SHARING = 8  # sequences that share each read of the weights when the pipeline is full
 _LAYER_SECONDS, _STAGE_SECONDS = 20e-6, 300e-6  # Python's part of a step
 _WINDOW_SHARE = 8  # windowed layers keep one window, and this fraction of the pool besides
-_FEWEST_STATES, _MOST_STATES, _TOKENS_PER_STATE = 4, 256, 2048
+_FEWEST_STATES = 4
+_MORE_STATES = (256, 20), (2048, 252)  # one for so many tokens of the pool, up to so many
 _CARD_SCRATCH = 384 << 20  # graphs, the libraries' workspaces and attention's partial sums
 _SORTED_ROWS = 256  # the rows of logits that sampling on a card takes as much memory as
 
@@ -102,7 +103,7 @@ class Demand:
     def stores(self, kv_tokens: int, rows: int) -> Stores:
         """Enough for one sequence of any length, and for more as the pool grows."""
         tokens = min(kv_tokens, self.window + rows + 3 * self.page + kv_tokens // _WINDOW_SHARE)
-        states = min(_FEWEST_STATES + kv_tokens // _TOKENS_PER_STATE, _MOST_STATES)
+        states = _FEWEST_STATES + max(min(kv_tokens // n, most) for n, most in _MORE_STATES)
         pages = -(-tokens // self.page) if self.window else 0
         return Stores(self.window, pages, states if self.state_bytes else 0)
 

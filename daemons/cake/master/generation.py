@@ -37,6 +37,7 @@ class Generation:
         self.sequence = Sequence(
             list(request.prompt), self.limit, request.stop_ids, background=request.background
         )
+        self._repeated = array("i", {*request.prompt} if self.sampling.penalizes else ())
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self._note_scored()
@@ -66,7 +67,8 @@ class Generation:
         sequence, end = self.sequence, chunk.start + len(chunk.ids)
         pages, history, given = -(-end // PAGE_TOKENS), b"", list[int]()
         if chunk.samples and self.sampling.penalizes:
-            history = array("i", sequence.tokens + sequence.draft).tobytes()
+            answer = array("i", sequence.tokens[self._prompt :] + sequence.draft)
+            history = (self._repeated + answer).tobytes()
         if sequence.reusable < self._prompt:
             given = self.request.prompt[chunk.start + 1 : end + 1]
         return Span(
@@ -78,7 +80,7 @@ class Generation:
             tuple(sequence.table.window[:pages]),
             *chunk.slots,
             history,
-            self._prompt,
+            len(self._repeated),
             tuple(given),
             masked=bool(chunk.samples and self.request.grammar),
         )

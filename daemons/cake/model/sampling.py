@@ -42,7 +42,7 @@ class Settings(Protocol):
 
 
 def describe(row: int, settings: Settings, position: int, seen: Array, prompt: int) -> Draw:
-    """The draw of the token at `position`. `seen` is all before it, or empty with no penalties.
+    """The draw of the token at `position`. `seen` is `prompt` tokens, then the answer so far.
 
     Repetition counts the prompt too, as in transformers. OpenAI's two count only the answer.
     """

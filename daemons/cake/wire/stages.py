@@ -123,8 +123,8 @@ class Span:
     window_pages: tuple[Count, ...] = ()
     state_from: Count = 0
     state: Count = 0
-    history: bytes = b""  # for penalties: every token up to the span's end, as int32
-    prompt: Count = 0  # how many of those are the prompt
+    history: bytes = b""  # for penalties: the prompt's distinct tokens, then the answer, as int32
+    prompt: Count = 0  # how many of those are the prompt's
     given: tuple[Count, ...] = ()  # the prompt tokens that follow its first rows, to be scored
     masked: bool = False  # whether Masks will come for its samples
 

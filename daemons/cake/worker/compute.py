@@ -93,6 +93,6 @@ def _draws(span: Span, row: int, masks: Iterator[bytes]) -> Iterator[Draw]:
     history, first = np.frombuffer(span.history, "<i4"), span.start + span.count - span.samples + 1
     for index in range(span.samples):
         assert span.sampling
-        position = first + index
-        draw = describe(row + index, span.sampling, position, history[:position], span.prompt)
+        seen = history[: len(history) - (span.samples - 1 - index)]
+        draw = describe(row + index, span.sampling, first + index, seen, span.prompt)
         yield draw._replace(mask=next(masks)) if span.masked else draw
