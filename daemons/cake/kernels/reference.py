@@ -22,7 +22,7 @@ from cake.kernels.backend import (
 )
 from cake.kernels.formats import LAYOUTS, Array, Blocks
 
-_DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _UNPACKED_AT_ONCE = 1 << 24  # weights
 
 
@@ -33,7 +33,7 @@ class Matrix:
         self.layout = LAYOUTS.get(weight.kind)
         self.outputs, self.inputs = weight.outputs, weight.inputs
         if self.layout is None:
-            dtype = _DENSE[weight.kind]
+            dtype = DENSE_TYPES[weight.kind]
             self.dense = torch.empty(self.outputs, self.inputs, dtype=dtype, device=device)
             for first, end in weight.chunks():
                 self.dense[first:end] = torch.tensor(weight.read(first, end)).view(dtype)
