@@ -67,6 +67,12 @@ def _daemon(client: Client) -> Iterator[Finding]:
     yield from _master(status) if status["role"] == "master" else _worker(status)
     for node in status["nodes"]:
         yield from _node(node)
+    if status["role"] == "master" and (
+        joined := sum(n["state"] != "down" for n in status["nodes"])
+    ):
+        yield Finding(
+            "key", f"{joined} of {len(status['nodes'])} nodes have proved that they hold it"
+        )
     if status["role"] == "master" and sum(n["state"] == "up" for n in status["nodes"]) > 1:
         yield from _links(client.ask("links"))
     yield from map(_model, status["models"])

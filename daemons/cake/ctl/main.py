@@ -14,20 +14,20 @@ from typer.core import TyperGroup
 from cake.ctl.display import printable
 from cake.service.errors import CommandError
 
-_MODULES = "watching", "talking", "managing", "models", "jobs", "doctor"  # the lightest first
+MODULES = "watching", "talking", "managing", "doctor", "models", "jobs"  # the lightest first
 
 
 class _Commands(TyperGroup):
     """Imports no more modules than it takes to find the command."""
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        for module in _MODULES:
+        for module in MODULES:
             if cmd_name not in self.commands:
                 self._add(module)
         return self.commands.get(cmd_name)
 
     def list_commands(self, ctx: Any) -> list[str]:
-        for module in _MODULES:
+        for module in MODULES:
             self._add(module)
         return list(self.commands)
 
