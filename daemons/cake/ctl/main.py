@@ -75,8 +75,9 @@ def choose_daemon(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # an answer may hold what the locale cannot
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a prompt or an answer may not suit the locale
     app = typer.Typer(
         cls=_Commands,
         no_args_is_help=True,

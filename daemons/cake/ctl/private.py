@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from cake.ctl.bars import Bars
 from cake.ctl.client import Client, find_daemon
 from cake.host.folders import state_folder
 from cake.service.errors import CommandError
@@ -55,8 +56,10 @@ def _private_cluster(model: str | None) -> Iterator[Client]:
             ) as master,
         ):
             try:
-                while not socket.exists() and master.poll() is None:
-                    time.sleep(0.02)
+                with Bars() as bars:
+                    bars.update({"starting a private master": (0, 0)})
+                    while not socket.exists() and master.poll() is None:
+                        time.sleep(0.02)
                 yield Client(socket)
             except CommandError as error:
                 raise CommandError(_fatal_error(log) or str(error)) from None

@@ -35,7 +35,7 @@ function Chart({ title, write, kind, history, values }) {
     <figcaption>${title}</figcaption>
     <p class="figure">${figure} <small>${unit}</small></p>
     <svg viewBox="0 0 ${slots - 1} ${HEIGHT}" preserveAspectRatio="none" aria-hidden="true">${marks}</svg>
-    <p class="axis"><span>${history.seconds / 60} min</span><span>${peak ? `peak ${write(peak)}` : "idle"}</span></p>
+    <p class="axis"><span>last ${history.seconds / 60} min</span><span>${peak ? `peak ${write(peak)}` : "idle"}</span></p>
   </figure>`;
 }
 

@@ -36,9 +36,10 @@ async function* chunks(response) {
 
 /** Templates want turns to alternate, so a question that got no answer is left out. */
 function request({ model, system, temperature, messages }) {
+  const answerOf = (index) => messages[index | 1]; // questions are at the even places
   const turns = messages
     .slice(0, -1)
-    .filter((message, index) => message.content && (index === messages.length - 2 || message.role !== "user" || messages[index + 1].content))
+    .filter((_, index) => answerOf(index).content || answerOf(index) === messages.at(-1))
     .map(({ role, content }) => ({ role, content }));
   return {
     model,

@@ -3,7 +3,7 @@
 import { Header, html, IconButton, mount, sentence } from "../common.js";
 import * as api from "./api.js";
 import * as store from "./store.js";
-import { Composer, KeyDialog, RemoveDialog, Settings, Sidebar, Thread, Welcome } from "./views.js";
+import { Composer, isTouch, KeyDialog, RemoveDialog, Settings, Sidebar, Thread, Welcome } from "./views.js";
 
 const SHOWN = "cake.shown"; // which conversation this tab shows, across a reload
 
@@ -21,6 +21,9 @@ const state = {
 };
 const update = mount(Page, state);
 
+/** On a touch screen, the keyboard would come up over what was asked for. */
+const focusMessage = () => isTouch() || document.getElementById("message").focus();
+
 function show(conversation) {
   const { models } = state;
   if (!conversation.messages.length && models?.length && !models.includes(conversation.model)) {
@@ -33,7 +36,7 @@ function show(conversation) {
 function open(conversation) {
   state.sidebar = false;
   show(conversation);
-  document.getElementById("message").focus();
+  focusMessage();
 }
 
 function keep(conversation, changes = {}) {
@@ -87,7 +90,7 @@ function ask() {
 function regenerate() {
   state.current.messages.pop();
   answer(state.current);
-  document.getElementById("message").focus();
+  focusMessage();
 }
 
 function remove(conversation) {

@@ -3,6 +3,8 @@
 import { Component, Dialog, html, Icon, IconButton, withFields } from "../common.js";
 import { Copy, Markdown } from "./markdown.js";
 
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
+
 export function Sidebar({ all, current, open, onNew, onPick, onRemove, onClose }) {
   const item = (conversation) => {
     const title = conversation.messages[0].content.slice(0, 80);
@@ -96,7 +98,7 @@ export function Composer({ conversation, models, draft, streaming, onDraft, onSe
   // On a touch screen there is no Shift, so Enter makes a new line.
   const onKeyDown = (event) => {
     const sends = event.key === "Enter" && !event.shiftKey && !event.isComposing;
-    if (sends && !matchMedia("(pointer: coarse)").matches) submit(event);
+    if (sends && !isTouch()) submit(event);
     if (event.key === "Escape") onStop();
   };
   const changed = conversation.system.trim() || conversation.temperature !== "";
