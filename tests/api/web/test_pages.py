@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.api.web.scripted import save_scripted
+from tests.api.web.one_answer import save_with_answer
 from tests.daemons import Site, eventually
 
 KEY = "the-api-key"
@@ -27,7 +27,7 @@ SCRIPT = [
 
 @pytest.fixture(scope="module")
 def cluster(smol, tmp_path_factory):
-    model = save_scripted(tmp_path_factory.mktemp("scripted"), smol, SCRIPT)
+    model = save_with_answer(tmp_path_factory.mktemp("scripted"), smol, SCRIPT)
     with Site() as site:
         workers = [site.worker("attic"), site.worker("other", f"--name={HOSTILE}")]
         options = "--no-local-worker", "--strategy=proportional"
@@ -276,7 +276,9 @@ def test_a_job_is_shown(page, master, tmp_path):
         json.dumps(line | {"body": {"model": "m", "prompt": "a"}})
     )
     master.ctl("submit", path, "--name", HOSTILE)
-    expect(page.get_by_role("row", name=HOSTILE)).to_contain_text(re.compile("completed.*1 of 1"))
+    expect(page.get_by_role("region", name="Jobs")).to_contain_text(
+        re.compile(f"completed.*{re.escape(HOSTILE)}.*1 of 1")
+    )
 
 
 def test_metrics_count_what_was_answered(master):

@@ -11,7 +11,10 @@ const CHARTS = [
   ["first_token", "Time to first token", duration, "wait"],
   ["between_tokens", "Time between tokens", duration, "wait"],
 ];
-const RECENT = 5; // points that make the headline figure
+const RECENT = 5; // points in a mean, since a prompt's tokens are counted all at once
+
+const mean = (values) => values.reduce((sum, value) => sum + value) / values.length;
+const smoothed = (values) => values.map((_, end) => mean(values.slice(Math.max(0, end + 1 - RECENT), end + 1)));
 
 function Chart({ title, write, kind, history, values }) {
   const slots = history.seconds / history.interval;
@@ -20,10 +23,7 @@ function Chart({ title, write, kind, history, values }) {
   const points = values.flatMap((value, index) =>
     value === null ? [] : [[slots - values.length + index, HEIGHT * (1 - value / (peak || 1))]],
   );
-  const recent = known.slice(-RECENT);
-  const [figure, unit] = recent.length
-    ? write(recent.reduce((sum, value) => sum + value) / recent.length).split(" ")
-    : ["–", ""];
+  const [figure, unit] = known.length ? write(known.at(-1)).split(" ") : ["–", ""];
   const line = points.length ? `M${points.join("L")}` : "";
   // A wait exists only while there are requests, so it is drawn as dots and not joined up.
   const marks =
@@ -42,7 +42,8 @@ function Chart({ title, write, kind, history, values }) {
 export const Charts = ({ history }) =>
   html`<section class="charts" aria-label="Throughput and latency">
     ${CHARTS.map(([field, title, write, kind]) => {
-      const values = history.points.map((point) => point[field]);
+      const measured = history.points.map((point) => point[field]);
+      const values = kind === "rate" ? smoothed(measured) : measured;
       return html`<${Chart} ...${{ title, write, kind, history, values }} />`;
     })}
   </section>`;

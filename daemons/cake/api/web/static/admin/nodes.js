@@ -3,7 +3,7 @@
 import { Component, html, withFields } from "../common.js";
 import { bytes, duration, Facts, Meter, Note, number, Progress, State } from "./parts.js";
 
-const BUILDS = { auto: "auto", cu13: "cu13 (CUDA 13)", cu129: "cu129 (CUDA 12.9)", none: "none (drain)" };
+const BUILDS = ["auto", "cu13", "cu129", "none"];
 
 function Device({ device }) {
   const figures = [
@@ -36,7 +36,7 @@ class BuildChoice extends Component {
         <span>Build choice</span>
         <select name="build" value=${picked ?? node.build_choice}
           onInput=${(event) => this.setState({ picked: event.target.value })}>
-          ${Object.entries(BUILDS).map(([build, text]) => html`<option value=${build}>${text}</option>`)}
+          ${BUILDS.map((build) => html`<option value=${build}>${build}</option>`)}
         </select>
       </label>
       <button class=${picked && picked !== node.build_choice ? "primary" : ""}>Apply</button>
@@ -46,7 +46,7 @@ class BuildChoice extends Component {
 
 function probes(node) {
   const line = ({ build, passed, text }) =>
-    html`<p><b class="verdict ${passed ? "good" : "bad"}">${build} ${passed ? "passed" : "failed"}</b> ${text}</p>`;
+    html`<p><b class="verdict ${passed ? "good" : "bad"}">${build} ${passed ? "passed" : "failed"}:</b> ${text}</p>`;
   return node.probes.length ? node.probes.map(line) : node.build && "none run";
 }
 

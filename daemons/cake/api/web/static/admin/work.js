@@ -1,31 +1,26 @@
 // Batch jobs, and what administrators did lately.
 
 import { html } from "../common.js";
-import { number, Progress, State } from "./parts.js";
+import { Note, number, Progress, State } from "./parts.js";
 
 const Job = ({ job }) =>
-  html`<tr>
-    <td>${job.id}</td>
-    <td class="wraps"><bdi>${job.name}</bdi><small>${job.waiting_for ?? job.error}</small></td>
-    <td class="wraps"><bdi>${job.model}</bdi><small>${job.cpu_request}</small></td>
-    <td><${State} state=${job.state} /></td>
-    <td>
+  html`<li>
+    <${State} state=${job.state} />
+    <div>
+      <p><b>Job ${job.id}</b> <bdi>${job.name}</bdi></p>
+      <small><bdi>${job.model}</bdi>${job.cpu_request && ` · CPUs ${job.cpu_request}`}</small>
+      <${Note} tone=${job.error ? "bad" : "quiet"} text=${job.error ?? (job.waiting_for && `Waiting for ${job.waiting_for}`)} />
       <label class="progress">
-        <span>${number(job.done)} of ${number(job.total)}</span>
+        <span>${number(job.done)} of ${number(job.total)} requests</span>
         <span>${job.failed > 0 && `${number(job.failed)} failed`}</span>
         <progress max=${job.total} value=${job.done} />
       </label>
-    </td>
-  </tr>`;
+    </div>
+  </li>`;
 
 export const Jobs = ({ jobs }) =>
   jobs.length
-    ? html`<div class="card scrolls jobs" tabindex="0" role="group" aria-label="Table of jobs">
-        <table>
-          <thead><tr><th>Job</th><th>Name</th><th>Model</th><th>State</th><th>Requests</th></tr></thead>
-          <tbody>${jobs.map((job) => html`<${Job} key=${job.id} job=${job} />`)}</tbody>
-        </table>
-      </div>`
+    ? html`<ol class="card rows">${jobs.map((job) => html`<${Job} key=${job.id} job=${job} />`)}</ol>`
     : html`<p class="empty">No jobs. Queue a file of requests with <code>cakectl submit FILE</code>.</p>`;
 
 function Action({ action, onReview }) {
@@ -43,6 +38,6 @@ function Action({ action, onReview }) {
 }
 
 export const Actions = ({ actions, onReview }) =>
-  html`<ol class="card actions">
+  html`<ol class="card rows">
     ${actions.toReversed().map((action) => html`<${Action} key=${action.number} ...${{ action, onReview }} />`)}
   </ol>`;

@@ -5,7 +5,7 @@ from tokenizers import AddedToken, Tokenizer
 from tests.models import VOCABULARY, save, tiny_model
 
 
-def save_scripted(folder, smol, pieces):
+def save_with_answer(folder, smol, pieces):
     """Each piece is one token. The layers add nothing, and the head maps a token to the next."""
     model = tiny_model(vocab_size=VOCABULARY + 32, tie_word_embeddings=False)
     embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
