@@ -115,7 +115,8 @@ def on_a_terminal(daemon, *arguments, columns=80):
     """Gives the process, a function that types, and one that reads up to some text."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(ours, (40, columns))
-    command = [BIN / "cakectl", "--socket", daemon.socket, *arguments]
+    heeding = "env", "--default-signal=INT"  # which a background job's children would ignore
+    command = [*heeding, BIN / "cakectl", "--socket", daemon.socket, *arguments]
     environment = daemon.environment | {"TERM": "xterm", "COLUMNS": str(columns)}
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
     os.close(theirs)
@@ -141,7 +142,7 @@ def test_chat_recalls_lines_and_ctrl_c_stops_only_the_answer(daemons):
         press("go on for ever\n")
         eventually(lambda: master.model()["running"])
         chat.send_signal(signal.SIGINT)
-        read_until("\n>>> ")
+        read_until(">>> ")
         eventually(lambda: not master.model()["running"])
         press("/exit\n")
         assert chat.wait(60) == 0
@@ -158,8 +159,8 @@ def test_status_watch_fits_a_narrow_terminal_and_a_pipe_gets_every_column(daemon
     master, _ = daemons
     with on_a_terminal(master, "status", "--watch", columns=60) as (_, _, read_until):
         screen = [read_until("Ctrl-C to leave") for _ in range(2)][1]
-    lines = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", screen).splitlines()
-    assert max(map(len, lines[1:])) <= 60
+    lines = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", screen.rpartition("\x1b[H")[2]).splitlines()
+    assert max(map(len, lines)) <= 60
     assert "[red]attic[2J" in screen and "RECEIVED" not in screen
     piped = master.ctl("nodes").stdout.splitlines()
     assert (len(piped), piped[0].endswith("RECEIVED")) == (3, True)

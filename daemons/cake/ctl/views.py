@@ -68,9 +68,15 @@ def show_nodes(console: Console, nodes: list[Status], but: Mapping[str, str] = {
     headings = "NODE STATE RESOURCES BUILD? DEVICE MEMORY TFLOPS? LINK? RECEIVED?"
     table(console, headings, (row for node in nodes for row in _node_rows(node)))
     for node in nodes:
-        for field, colour in (("error", "red"), ("switch_error", "red"), ("switching", "yellow")):
-            if node[field] and node[field] != but.get(node["name"]):
-                console.print(styled(f"{node['name']}: {node[field]}", colour))
+        name, refused = node["name"], node["switch_error"]
+        refusal = refused and f"it did not take {node['build_choice']}: {refused}"
+        for text, colour in (
+            (node["error"], "red"),
+            (refusal, "red"),
+            (node["switching"], "yellow"),
+        ):
+            if text and text != but.get(name):
+                console.print(styled(f"{name}: {text}", colour))
 
 
 def _show_stages(console: Console, owner: str, stages: list[Status]) -> None:
