@@ -3,6 +3,7 @@ import json
 import os
 import pty
 import re
+import select
 import signal
 import socket
 import stat
@@ -124,6 +125,7 @@ def on_a_terminal(daemon, *arguments, columns=80):
     def read_until(text):
         seen = b""
         while text.encode() not in seen:
+            assert select.select([ours], [], [], 60)[0], seen
             seen += os.read(ours, 1)
         return seen.decode(errors="replace")
 
@@ -148,7 +150,7 @@ def test_chat_recalls_lines_and_ctrl_c_stops_only_the_answer(daemons):
         assert chat.wait(60) == 0
     with on_a_terminal(master, "chat", "m", "--max-tokens=2") as (chat, press, read_until):
         read_until(">>> ")
-        press("\x12ever\n")  # Ctrl-R
+        press("\x12ever\r")  # Ctrl-R, and Enter
         assert "go on for" in read_until("limit of tokens")
         read_until(">>> ")
         press("\x04")
