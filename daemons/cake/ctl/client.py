@@ -81,6 +81,5 @@ class Client:
         return results[-1] if results else None
 
     def status(self) -> dict[str, Any]:
-        status: dict[str, Any]
-        [status] = self.replies("status", _PATIENCE)
-        return status
+        replies: list[dict[str, Any]] = list(self.replies("status", _PATIENCE))
+        return replies[0]

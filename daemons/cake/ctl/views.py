@@ -36,13 +36,13 @@ def show_models(console: Console, models: list[Status]) -> None:
 def show_plan(console: Console, plan: Status) -> None:
     def row(stage: Status) -> list[object]:
         memory = [size(stage["memory"][part]) for part in ("weights", "kv", "scratch", "offered")]
-        return [stage["node"], stage["device"], _layers(stage), stage.get("cpus"), *memory]
+        return [stage["node"], stage["device"], _layers(stage), stage["cpus"], *memory]
 
     table(console, "NODE DEVICE LAYERS CPUS? WEIGHTS KV SCRATCH? OFFERED", map(row, plan["stages"]))
     speeds = "prompt {prompt:.0f} tokens/s, decoding {decode:.1f} tokens/s"
     console.print()
     console.print(styled("context {context} tokens, KV pool {kv_tokens} tokens".format(**plan)))
-    if plan.get("cpu_request"):
+    if plan["cpu_request"]:
         console.print(styled(f"CPUs: {plan['cpu_request']}"))
     typical = f"for {PROMPT_TOKENS} tokens in and {ANSWER_TOKENS} out"
     console.print(styled(f"predicted: {speeds.format(**plan['predicted'])}, {typical}"))
@@ -55,12 +55,10 @@ def _node_rows(node: Status) -> Iterator[list[object]]:
     link = bandwidth and f"{trip}, {size(bandwidth)}/s"
     before = [node["name"], state(node["state"]), node["resources"], f"{build} ({choice})".strip()]
     after = [link, size(node["weight_bytes_received"])]
-    for device in node["devices"] or [None]:
-        own = [None] * 3
-        if device:
-            own = [device["id"], size(device["memory"]), f"{device['tflops']:.2f}"]
+    devices = [[d["id"], size(d["memory"]), f"{d['tflops']:.2f}"] for d in node["devices"]]
+    for own in devices or [[""] * 3]:
         yield [*before, *own, *after]
-        before, after = [None] * len(before), [None] * len(after)
+        before, after = [""] * len(before), [""] * len(after)
 
 
 def show_nodes(console: Console, nodes: list[Status], but: Mapping[str, str] = {}) -> None:
@@ -99,13 +97,13 @@ def _show_model(console: Console, model: Status) -> None:
     line = Text.assemble("\n", styled(model["id"], "bold"), ": ", doing)
     if model["context"]:
         line += ", context {context}, {running} running, {waiting} waiting".format(**model)
-    if model.get("cpu_request"):
+    if model["cpu_request"]:
         line += styled(f", CPUs {model['cpu_request']}")
     console.print(line)
     if model["error"]:
         console.print(styled(model["error"], "red" if model["state"] == "failed" else "yellow"))
     _show_stages(console, "node", model["stages"])
-    if model.get("moving_to"):
+    if model["moving_to"]:
         console.print("moving to:")
         _show_stages(console, "node", model["moving_to"])
 
