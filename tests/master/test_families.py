@@ -44,7 +44,7 @@ def check(master, model, prompt):
 @pytest.mark.parametrize("family", ["gemma3", "gpt_oss", "qwen3_5_moe"])
 def test_conversations_across_two_workers_reuse_their_first_turn(family, workers, smol, tmp_path):
     (site, pair), rng = workers, np.random.default_rng(0)
-    model = random_model(family, vocab_size=VOCABULARY, max_position_embeddings=16384)
+    model = random_model(family, vocab_size=VOCABULARY)
     options = ["--dtype=float32", "--no-local-worker", "--strategy=proportional"]
     master = site.master(save(model, tmp_path, smol), *options, workers=pair, name=family)
 
