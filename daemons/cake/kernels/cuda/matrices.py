@@ -16,11 +16,11 @@ from cake.kernels.backend import Weight
 from cake.kernels.cuda import packed, products
 from cake.kernels.cuda.card import Card
 from cake.kernels.formats import LAYOUTS, Array
+from cake.kernels.reference import DENSE_TYPES
 
 EVERY_TILING = (1, 3, 17, 33, 65)  # numbers of rows that between them use each one
 
 _PANEL = packed.PANEL.value
-_DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LOADED_AT_ONCE = 1 << 23  # weights
 
 
@@ -89,7 +89,7 @@ class Matrix:
             data = torch.zeros(shape, dtype=torch.int32, device=device)
         else:
             # Never wider than stored, which is what the plan counted.
-            form, dtype = None, min(self._dtype, _DENSE[kind], key=lambda dtype: dtype.itemsize)
+            form, dtype = None, min(self._dtype, DENSE_TYPES[kind], key=lambda t: t.itemsize)
             data = torch.empty(experts, outputs, self.inputs, dtype=dtype, device=device)
         before, step = 0, max(1, _LOADED_AT_ONCE // self.inputs)
         for weight in weights:
@@ -101,7 +101,7 @@ class Matrix:
                 if layout:
                     data[expert, n // _PANEL, :, n % _PANEL] = packed.repack(layout, stored, device)
                 else:
-                    values = torch.tensor(stored, device=device).flatten().view(_DENSE[kind])
+                    values = torch.tensor(stored, device=device).flatten().view(DENSE_TYPES[kind])
                     data[expert, n] = values.reshape(len(stored), -1).to(data.dtype)
             before += each
         return Part(form, data, self.outputs, outputs)
