@@ -268,6 +268,8 @@ async def test_a_call_gives_what_http_would(stage):
     assert "".join(event["choices"][0]["text"] for event in events) == "Yes."
     assert [request.background for request in model.requests] == [True, False]
     assert (await calls.call(stage, "/v1/embeddings", data)).status == 404
+    model.say(KeyError())
+    assert (await calls.call(stage, COMPLETIONS, data)).status == 500
 
 
 def test_each_sdk_lists_the_models(stage):

@@ -15,9 +15,8 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cake.api import anthropic, openai
 from cake.api.access import Access
-from cake.api.calls import PATHS, check_size, crashed, respond
+from cake.api.calls import PATHS, check_size, crashed, dialect, respond
 from cake.api.errors import ApiError
 from cake.api.questions import find_model
 from cake.api.records import Observer, Record
@@ -38,10 +37,7 @@ def _json(body: Json, status: int = 200) -> Response:
 
 
 def _dialect(scope: Scope) -> ModuleType:
-    anthropics = scope["path"].startswith("/v1/messages") or (
-        scope["path"] not in PATHS and "anthropic-version" in Headers(scope=scope)
-    )
-    return anthropic if anthropics else openai
+    return dialect(scope["path"], "anthropic-version" in Headers(scope=scope))
 
 
 def _refusal(scope: Scope, error: ApiError) -> Response:

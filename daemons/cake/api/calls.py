@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import structlog
@@ -43,9 +44,15 @@ class Result(NamedTuple):
     id: str
 
 
-def error_body(path: str, error: ApiError, request_id: str) -> Json:
-    shape = anthropic.error_body if path.startswith("/v1/messages") else openai.error_body
-    return shape(error, request_id)
+def dialect(path: str, from_anthropics_sdk: bool = False) -> ModuleType:
+    """Whose shapes errors and models take. Only on a path that both have does the client decide."""
+    anthropics = path.startswith("/v1/messages") or (from_anthropics_sdk and path not in PATHS)
+    return anthropic if anthropics else openai
+
+
+def _failure(error: ApiError, record: Record) -> Result:
+    record.status = error.status
+    return Result(error.status, dialect(record.route).error_body(error, record.id), record.id)
 
 
 def check_size(body: bytes | bytearray) -> None:
@@ -74,6 +81,10 @@ async def call(
     data = body.encode(errors="surrogatepass") if isinstance(body, str) else body
     try:
         return await respond(models, data, record, stream if emit else None)
+    except Exception as error:
+        if emit:  # which may be what failed
+            raise
+        return _failure(crashed(error, record), record)
     finally:
         record.close(observe)
 
@@ -85,7 +96,7 @@ async def respond(
     try:
         body, record.status = await _answer(models, data, record, stream), 200
     except ApiError as error:
-        body, record.status = error_body(record.route, error, record.id), error.status
+        return _failure(error, record)
     return Result(record.status, body, record.id)
 
 
