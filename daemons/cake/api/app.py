@@ -16,7 +16,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cake.api.access import Access
-from cake.api.calls import PATHS, check_size, crashed, dialect, respond
+from cake.api.calls import MAX_BODY, PATHS, check_size, crashed, dialect, respond
 from cake.api.errors import ApiError
 from cake.api.questions import find_model
 from cake.api.records import Observer, Record
@@ -64,7 +64,8 @@ class _Answers:
         try:
             async for piece in Request(scope, receive).stream():
                 data += piece
-                check_size(data)
+                if len(data) > MAX_BODY:  # counting values at every piece would be quadratic
+                    check_size(data)
         except ClientDisconnect:
             return
         async with trio.open_nursery() as nursery:

@@ -58,6 +58,8 @@ def _failure(error: ApiError, record: Record) -> Result:
 def check_size(body: bytes | bytearray) -> None:
     if len(body) > MAX_BODY:
         raise ApiError(413, f"the body is over the limit of {MAX_BODY >> 20} MiB")
+    if body.count(b",") + body.count(b"[") > MOST_VALUES:
+        raise ApiError(413, f"the body is over the limit of {MOST_VALUES:,} values")
 
 
 async def call(
@@ -115,8 +117,6 @@ def _read(path: str, data: bytes | bytearray) -> tuple[Body, Question]:
     if path not in PATHS:
         raise ApiError(404, f"the path must be one of {', '.join(PATHS)}")
     check_size(data)
-    if data.count(b",") + data.count(b"[") > MOST_VALUES:
-        raise ApiError(413, f"the body is over the limit of {MOST_VALUES:,} values")
     body = PATHS[path].parse(data)
     return body, body.question()
 
