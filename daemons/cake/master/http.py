@@ -3,7 +3,8 @@
 import logging
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -14,9 +15,11 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from starlette.routing import BaseRoute
+from starlette.types import Receive, Scope, Send
 
 from cake.api.access import Access
 from cake.api.app import make_app
+from cake.api.calls import PATHS
 from cake.api.records import Observer
 from cake.api.serving import Models
 from cake.net.address import Address, accepting, bound
@@ -69,11 +72,21 @@ async def serve_api(
     observe: Observer | None = None,
     origins: Sequence[str] = (),
     tls: ssl.SSLContext | None = None,
+    answering: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
-    """Hypercorn's own accept loop would let one connection's fault, or stall, reach the daemon."""
+    """Hypercorn's own accept loop would let one connection's fault, or stall, reach the daemon.
+
+    `answering` is entered from a model request's arrival until its last byte is written.
+    """
     address, allowed = bound(listener), tuple(origin.rstrip("/").lower() for origin in origins)
     access = Access(key, address.host if address.is_loopback else None, allowed)
-    app = ASGIWrapper(cast(Any, make_app(models, access, routes, observe)))
+    routed = make_app(models, access, routes, observe)
+
+    async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+        with answering() if scope["path"] in PATHS else nullcontext():
+            await routed(scope, receive, send)
+
+    app = ASGIWrapper(cast(Any, counted))
     config, context = Config(), WorkerContext(None)
     config.errorlog = logging.getLogger("hypercorn")
     config.keep_alive_timeout = 75  # longer than clients keep idle connections, so they close first
