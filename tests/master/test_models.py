@@ -117,7 +117,7 @@ def test_topologies_and_plans(site, tiny, tmp_path):
     planned = json.loads(master.ctl(*arguments, "--json", "--output", path).stdout)
     assert len(planned["stages"]) == 2
     assert "predicted: prompt" in master.ctl(*arguments).stdout
-    assert (master.status()["models"], b.status()["stages"]) == ((), ())
+    assert (master.status()["models"], b.status()["stages"]) == ([], [])
     assert master.ctl("load", tiny, "--alias=m", "--topology", path).returncode == 0
     assert (layout(master.model()), master.complete()) == (layout(planned), answer)
 

@@ -53,6 +53,7 @@ async def serve_clients(
             observe=cluster.observe,
             origins=doors.origins,
             tls=doors.tls,
+            answering=cluster.answering,
         )
         nursery.start_soon(jobs.run, service.leaving)
         nursery.start_soon(serve_control, doors.control, admin.commands())

@@ -1,7 +1,8 @@
 """Every wanted model, as the API and the control socket see them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from cake.master.state import State, Wanted
 from cake.service.daemon import DRAIN_SECONDS, FatalError
 from cake.service.errors import CommandError
 from cake.service.logs import log
+from cake.service.tasks import Changes
 from cake.wire.messages import Choice
 
 _RETRY_SECONDS = 30
@@ -40,6 +42,7 @@ class Cluster:
         self.jobs: dict[str, int] = {}  # the job that is using each model
         self.borrowed: set[str] = set()  # models that are loaded only for a job
         self.observe: Observer | None = None  # told of each request as it ends
+        self._answers, self._changes = 0, Changes()
         discovered_at = trio.current_time() + (discovery.WAIT if search else 0)
         self.shared = Shared(
             nodes, state, folder / "catalog", self._taken, discovered_at, worker_wait
@@ -120,27 +123,45 @@ class Cluster:
 
     async def stop(self, model: Deployment) -> None:
         with trio.CancelScope(shield=True):
-            await _drain([model], "the model was unloaded")
+            await _drain([model], "the model was unloaded", model.engine.idle)
         model.scope.cancel()
         if self._deployments.get(model.id) is model:
             del self._deployments[model.id]
 
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """A response is still being written after its model has done with it."""
+        self._answers += 1
+        try:
+            yield
+        finally:
+            self._answers -= 1
+            self._changes.announce()
+
     async def finish(self) -> None:
         """Let the running requests end, however long they are."""
         log.info("finishing the running requests")
-        await _drain(self.models(), "the master is changing its build", _FINISHING_SECONDS)
+        reason = "the master is changing its build"
+        await _drain(self.models(), reason, self._until_answered, _FINISHING_SECONDS)
 
     async def drain(self) -> None:
-        await _drain(self.models(), "the master is shutting down")
+        await _drain(self.models(), "the master is shutting down", self._until_answered)
+
+    async def _until_answered(self) -> None:
+        await self._changes.until(lambda: not self._answers)
 
 
-async def _drain(models: list[Deployment], reason: str, patience: float = DRAIN_SECONDS) -> None:
+async def _drain(
+    models: list[Deployment],
+    reason: str,
+    until_done: Callable[[], Awaitable[None]],
+    patience: float = DRAIN_SECONDS,
+) -> None:
     """Refuse new requests, give the others time to finish, and end the rest with an error."""
     for model in models:
         model.closing = True
     for seconds in (patience, 0.5):
         with trio.move_on_after(seconds):
-            for model in models:
-                await model.engine.idle()
+            await until_done()
         for model in models:
             model.engine.fail_all(reason)

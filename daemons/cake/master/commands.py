@@ -44,7 +44,10 @@ class Commands:
 
     async def chat(self, arguments: Arguments, send: Send) -> None:
         cluster, path = self._cluster, "/v1/chat/completions"
-        result = await call(cluster, path, arguments["body"], emit=send, observe=cluster.observe)
+        with cluster.answering():
+            result = await call(
+                cluster, path, arguments["body"], emit=send, observe=cluster.observe
+            )
         if result.status != 200:
             raise CommandError(result.body["error"]["message"])
 
