@@ -126,7 +126,9 @@ def _open_sessions(folder: Path) -> Sessions:
         with suppress(OSError):  # a full disk must not lock the administrator out
             write_atomically(path, content)
 
-    token = read_secret("CAKE_ADMIN_TOKEN") or kept_secret(folder / "admin-token")
+    if not (token := read_secret("CAKE_ADMIN_TOKEN")):
+        token = kept_secret(file := folder / "admin-token")
+        log.info("the admin token is in this file", path=str(file))
     return Sessions(token, path.read_bytes() if path.exists() else b"", save, time.time)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 import structlog
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 
@@ -64,6 +64,8 @@ Shape = TypeVar("Shape", bound=_Shape)
 async def _read(request: Request, shape: type[Shape]) -> Shape:
     try:
         return shape.model_validate_json((await request.body()).removeprefix(b"\xef\xbb\xbf"))
+    except ClientDisconnect:
+        raise ApiError(400, "the body was cut off") from None
     except ValidationError as error:
         problem = error.errors()[0]
         field = str(problem["loc"][0]) if problem["loc"] else None

@@ -14,7 +14,8 @@ const CHARTS = [
 const RECENT = 5; // points in a mean, since a prompt's tokens are counted all at once
 
 const mean = (values) => values.reduce((sum, value) => sum + value) / values.length;
-const smoothed = (values) => values.map((_, end) => mean(values.slice(Math.max(0, end + 1 - RECENT), end + 1)));
+const smoothed = (values) =>
+  values.map((_, end) => mean(values.slice(Math.max(0, end + 1 - RECENT), end + 1)));
 
 function Chart({ title, write, kind, history, values }) {
   const slots = history.seconds / history.interval;

@@ -9,7 +9,8 @@ const Choice = ({ name, label, choices, given }) =>
     <span>${label}</span>
     <select name=${name}>
       ${Object.entries(choices).map(
-        ([value, text]) => html`<option value=${value} defaultSelected=${value === given[name]}>${text}</option>`,
+        ([value, text]) =>
+          html`<option value=${value} defaultSelected=${value === given[name]}>${text}</option>`,
       )}
     </select>
   </label>`;
@@ -24,7 +25,11 @@ function Form({ given, error, onPlan, onClose }) {
       strategy: strategy || undefined,
     }),
   );
-  const strategies = { "": "the master's default", auto: "auto: the fastest", proportional: "proportional: every node" };
+  const strategies = {
+    "": "the master's default",
+    auto: "auto: the fastest",
+    proportional: "proportional: every node",
+  };
   return html`<form class="stack" onSubmit=${submit}>
     ${error && html`<div role="alert"><${Note} tone="bad" text=${error} /></div>`}
     <label class="field">
@@ -101,7 +106,8 @@ export function LoadDialog({ given, error, action, onPlan, onLoad, onBack, onClo
     running: () => html`<${Planning} ...${{ action, onClose }} />`,
     done: () => html`<${Plan} plan=${action.result} ...${{ onLoad, onBack }} />`,
   };
-  const form = () => html`<${Form} error=${error ?? action?.text} ...${{ given, onPlan, onClose }} />`;
+  const form = () =>
+    html`<${Form} error=${error ?? action?.text} ...${{ given, onPlan, onClose }} />`;
   return html`<${Dialog} title="Load a model" onClose=${onClose}>${(steps[action?.state] ?? form)()}<//>`;
 }
 

@@ -31,7 +31,14 @@ async function call(method, path, body) {
 function forget(refusal) {
   localStorage.removeItem(CSRF);
   latest += 1;
-  update({ signedIn: false, refusal, overview: null, outcome: null, loading: null, unloading: null });
+  update({
+    signedIn: false,
+    refusal,
+    overview: null,
+    outcome: null,
+    loading: null,
+    unloading: null,
+  });
 }
 
 async function refresh() {
@@ -61,7 +68,7 @@ async function change(method, path, body) {
   );
   if (path === "session" && outcome.state === "done") return forget(null);
   await refresh();
-  update({ outcome, loading: null, unloading: null });
+  if (state.signedIn) update({ outcome, loading: null, unloading: null });
 }
 
 async function plan(given) {
@@ -93,11 +100,13 @@ const SignIn = ({ refusal }) =>
 function Outcome({ outcome }) {
   const shown = outcome?.number ? findAction(outcome.number) : outcome;
   return html`<div class="outcome" role="status">
-    ${shown &&
-    html`<div class="note ${tone(shown.state)}">
+    ${
+      shown &&
+      html`<div class="note ${tone(shown.state)}">
       <p>${shown.text}${shown.state === "running" ? "…" : "."}</p>
       <${IconButton} icon="close" label="Dismiss" onClick=${() => update({ outcome: null })} />
-    </div>`}
+    </div>`
+    }
   </div>`;
 }
 
@@ -115,16 +124,21 @@ function Dialogs({ loading, unloading }) {
     const onUnload = () => change("POST", "unload", { id: unloading });
     return html`<${UnloadDialog} id=${unloading} ...${{ onUnload, onClose }} />`;
   }
-  return loading && html`<${LoadDialog} ...${loading} action=${findAction(loading.number)}
+  return (
+    loading &&
+    html`<${LoadDialog} ...${loading} action=${findAction(loading.number)}
     onPlan=${plan} onClose=${onClose}
     onBack=${() => update({ loading: { given: loading.given } })}
-    onLoad=${() => change("POST", "load", loading.given)} />`;
+    onLoad=${() => change("POST", "load", loading.given)} />`
+  );
 }
 
 function Cluster({ overview, offline, outcome, loading, unloading }) {
-  const { models, nodes, jobs = [], actions, history } = overview;
-  const choose = (node) => (build) => change("PUT", `nodes/${encodeURIComponent(node.name)}/build`, { build });
-  const review = (action) => update({ loading: { given: action.arguments, number: action.number } });
+  const { models, nodes, jobs, actions, history } = overview;
+  const choose = (node) => (build) =>
+    change("PUT", `nodes/${encodeURIComponent(node.name)}/build`, { build });
+  const review = (action) =>
+    update({ loading: { given: action.arguments, number: action.number } });
   const load = html`<button class="primary" onClick=${() => update({ loading: { given: {} } })}>
     <${Icon} name="plus" />Load a model
   </button>`;

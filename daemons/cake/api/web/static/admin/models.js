@@ -1,7 +1,18 @@
 // Each model's pipeline, drawn as its stages and the links between them.
 
 import { html } from "../common.js";
-import { duration, Facts, layers, Meter, Note, number, percent, Progress, State, tone } from "./parts.js";
+import {
+  duration,
+  Facts,
+  layers,
+  Meter,
+  Note,
+  number,
+  percent,
+  Progress,
+  State,
+  tone,
+} from "./parts.js";
 
 const colour = (index) => `tint-${index % 5}`;
 
@@ -14,7 +25,10 @@ function slowest(stages) {
 export const Layers = ({ stages }) =>
   html`<div class="layers" aria-hidden="true">
     ${stages.flatMap((stage, index) =>
-      Array.from({ length: stage.last_layer - stage.first_layer + 1 }, () => html`<i class=${colour(index)} />`),
+      Array.from(
+        { length: stage.last_layer - stage.first_layer + 1 },
+        () => html`<i class=${colour(index)} />`,
+      ),
     )}
   </div>`;
 
@@ -37,11 +51,13 @@ function Stage({ stage, index, isLast, worst }) {
     <div class="stage ${slow ? "slowest" : ""}">
       <h4><${Swatch} index=${index} /><bdi>${stage.node}</bdi></h4>
       <small>Layers ${layers(stage)} · ${stage.device}${stage.cpus && ` ${stage.cpus}`}</small>
-      ${stage.phase === "ready"
-        ? html`<p class="time"><span>${time}</span>${slow && html`<${Bottleneck} />`}</p>`
-        : html`<${Progress} ...${stage} />`}
+      ${
+        stage.phase === "ready"
+          ? html`<p class="time"><span>${time}</span>${slow && html`<${Bottleneck} />`}</p>`
+          : html`<${Progress} ...${stage} />`
+      }
       <${Meter} parts=${parts} />
-      ${stage.notes?.map((text) => html`<${Note} tone="warn" text=${text} />`)}
+      ${stage.notes.map((text) => html`<${Note} tone="warn" text=${text} />`)}
     </div>
     <div class="link ${slowLink ? "slowest" : ""}">
       <span><span class="unseen">Link: </span>${stage.link_seconds != null && duration(stage.link_seconds)}</span>
@@ -56,7 +72,8 @@ function Pipeline({ stages }) {
   return html`<${Layers} stages=${stages} />
     <ol class="pipeline" aria-label="Stages">
       ${stages.map(
-        (stage, index) => html`<${Stage} ...${{ stage, index, worst }} isLast=${index === stages.length - 1} />`,
+        (stage, index) =>
+          html`<${Stage} ...${{ stage, index, worst }} isLast=${index === stages.length - 1} />`,
       )}
     </ol>`;
 }
@@ -87,7 +104,9 @@ export function Model({ model, onUnload }) {
     ${busy && html`<${Progress} ...${model.progress} phase=${model.progress?.phase || model.state} />`}
     ${model.context && html`<${Facts} kind="figures" facts=${facts(model)} />`}
     ${model.stages.length > 0 && html`<${Pipeline} stages=${model.stages} />`}
-    ${model.moving_to?.length > 0 &&
-    html`<h4>Moving to a better plan</h4><${Pipeline} stages=${model.moving_to} />`}
+    ${
+      model.moving_to.length > 0 &&
+      html`<h4>Moving to a better plan</h4><${Pipeline} stages=${model.moving_to} />`
+    }
   </article>`;
 }

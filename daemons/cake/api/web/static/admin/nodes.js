@@ -8,7 +8,8 @@ const BUILDS = ["auto", "cu13", "cu129", "none"];
 function Device({ device }) {
   const figures = [
     device.id,
-    device.tflops && `${device.tflops < 1 ? device.tflops.toFixed(2) : number(device.tflops)} TFLOPS`,
+    device.tflops &&
+      `${device.tflops < 1 ? device.tflops.toFixed(2) : number(device.tflops)} TFLOPS`,
     device.load != null && `${Math.round(100 * device.load)}% load`,
     device.temperature != null && `${Math.round(device.temperature)} °C`,
   ];
@@ -57,7 +58,10 @@ export function Node({ node, onChoose }) {
     ["Driver", node.driver ? `NVIDIA ${node.driver}` : node.build && "none"],
     ["Build", node.build],
     ["Probe", probes(node)],
-    ["Link", !isDown && node.bandwidth && `${duration(node.round_trip)}, ${bytes(node.bandwidth)}/s`],
+    [
+      "Link",
+      !isDown && node.bandwidth && `${duration(node.round_trip)}, ${bytes(node.bandwidth)}/s`,
+    ],
     ["Received", node.weight_bytes_received && `${bytes(node.weight_bytes_received)} of weights`],
   ];
   return html`<article class="card node ${isDown ? "down" : ""}" aria-label=${node.name}>

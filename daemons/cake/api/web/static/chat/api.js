@@ -20,12 +20,14 @@ export async function listModels() {
 /** The chunks of a stream of server-sent events. One that is cut off throws. */
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value } = await reader.read().catch(() => ({}));
     if (value === undefined) throw new HttpError(0, "the connection broke before the answer ended");
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
+    for (const data of lines
+      .filter((line) => line.startsWith("data:"))
+      .map((line) => line.slice(5).trim())) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new HttpError(500, chunk.error.message);
@@ -53,7 +55,10 @@ function request({ model, system, temperature, messages }) {
 /** Fills in the conversation's last message, calling `grew` as it does. */
 export async function answer(conversation, signal, grew) {
   const [reply, began] = [conversation.messages.at(-1), performance.now()];
-  const response = await call("POST", "/v1/chat/completions", { body: request(conversation), signal });
+  const response = await call("POST", "/v1/chat/completions", {
+    body: request(conversation),
+    signal,
+  });
   let first;
   for await (const { choices, usage } of chunks(response)) {
     const { delta = {}, finish_reason: finish } = choices[0] ?? {};
@@ -61,7 +66,8 @@ export async function answer(conversation, signal, grew) {
     reply.reasoning += delta.reasoning_content ?? "";
     reply.finish = finish ?? reply.finish;
     if (reply.content || reply.reasoning) first ??= performance.now();
-    if (usage && first) reply.speed = speed(usage.completion_tokens, began, first, performance.now());
+    if (usage && first)
+      reply.speed = speed(usage.completion_tokens, began, first, performance.now());
     grew();
   }
 }

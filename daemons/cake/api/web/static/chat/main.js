@@ -3,14 +3,24 @@
 import { Header, html, IconButton, mount, sentence } from "../common.js";
 import * as api from "./api.js";
 import * as store from "./store.js";
-import { Composer, isTouch, KeyDialog, RemoveDialog, Settings, Sidebar, Thread, Welcome } from "./views.js";
+import {
+  Composer,
+  isTouch,
+  KeyDialog,
+  RemoveDialog,
+  Settings,
+  Sidebar,
+  Thread,
+  Welcome,
+} from "./views.js";
 
 const SHOWN = "cake.shown"; // which conversation this tab shows, across a reload
 
 const kept = store.conversations();
 const state = {
   all: kept,
-  current: kept.find(({ id }) => id === sessionStorage.getItem(SHOWN)) ?? store.newConversation(kept[0]),
+  current:
+    kept.find(({ id }) => id === sessionStorage.getItem(SHOWN)) ?? store.newConversation(kept[0]),
   models: null,
   draft: "",
   running: null, // {conversation, controller}
@@ -58,7 +68,13 @@ async function findModels() {
 
 /** Answers the conversation's last question. */
 async function answer(conversation) {
-  const reply = { role: "assistant", content: "", reasoning: "", model: conversation.model, finish: "stopped" };
+  const reply = {
+    role: "assistant",
+    content: "",
+    reasoning: "",
+    model: conversation.model,
+    finish: "stopped",
+  };
   const running = { conversation, controller: new AbortController() };
   state.running?.controller.abort();
   state.running = running;
@@ -73,7 +89,8 @@ async function answer(conversation) {
   try {
     await api.answer(conversation, running.controller.signal, grew);
   } catch (error) {
-    if (!running.controller.signal.aborted) Object.assign(reply, { finish: null, error: sentence(error.message) });
+    if (!running.controller.signal.aborted)
+      Object.assign(reply, { finish: null, error: sentence(error.message) });
     if (error.status === 401) state.dialog = "key";
   }
   if (state.running === running) state.running = null;
@@ -103,7 +120,9 @@ function remove(conversation) {
 /** Another tab changed the store. What is streaming here is newer than its copy there. */
 function reread() {
   const streaming = state.running?.conversation;
-  const all = store.conversations().map((stored) => (stored.id === streaming?.id ? streaming : stored));
+  const all = store
+    .conversations()
+    .map((stored) => (stored.id === streaming?.id ? streaming : stored));
   update({ all, current: all.find(({ id }) => id === state.current.id) ?? state.current });
 }
 
@@ -117,15 +136,20 @@ function Dialogs({ dialog, current, unreachable }) {
     const onSave = (settings) => (onClose(), keep(current, settings));
     return html`<${Settings} conversation=${current} ...${{ onSave, onClose }} />`;
   }
-  return dialog && html`<${RemoveDialog} conversation=${dialog} onRemove=${() => remove(dialog)} onClose=${onClose} />`;
+  return (
+    dialog &&
+    html`<${RemoveDialog} conversation=${dialog} onRemove=${() => remove(dialog)} onClose=${onClose} />`
+  );
 }
 
 const Trouble = ({ unreachable, full }) =>
-  html`${unreachable &&
+  html`${
+    unreachable &&
     html`<p class="note bad" role="alert">
       ${sentence(unreachable.message)}.
       ${unreachable.status === 401 && html`<button onClick=${() => update({ dialog: "key" })}>Give the key</button>`}
-    </p>`}
+    </p>`
+  }
     ${full && html`<p class="note warn" role="alert">This browser has no room to keep this conversation. Delete some others.</p>`}`;
 
 function Page({ all, current, models, draft, running, sidebar }) {

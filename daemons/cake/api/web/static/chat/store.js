@@ -26,7 +26,8 @@ export const conversations = () =>
 /** Returns false if the browser has no room. Nothing older is dropped to make some. */
 export function save(conversation) {
   try {
-    if (conversation.messages.length) localStorage.setItem(PREFIX + conversation.id, JSON.stringify(conversation));
+    if (conversation.messages.length)
+      localStorage.setItem(PREFIX + conversation.id, JSON.stringify(conversation));
     return true;
   } catch {
     return false;

@@ -26,27 +26,35 @@ export function Sidebar({ all, current, open, onNew, onPick, onRemove, onClose }
 function summary({ speed, finish, model }) {
   const endings = { length: "Reached its limit of tokens", stopped: "Stopped" };
   const figures = speed
-    ? [`${speed.rate.toFixed(1)} tokens/s`, `${speed.tokens} tokens`, `first in ${speed.wait.toFixed(2)} s`]
+    ? [
+        `${speed.rate.toFixed(1)} tokens/s`,
+        `${speed.tokens} tokens`,
+        `first in ${speed.wait.toFixed(2)} s`,
+      ]
     : [];
   return html`<small title=${model}>${[endings[finish], ...figures].filter(Boolean).join(" · ")}</small>`;
 }
 
 const Reply = ({ message, streaming, onRegenerate }) =>
   html`<article class="reply" aria-label="Answer" aria-busy=${streaming}>
-    ${message.reasoning &&
-    html`<details>
+    ${
+      message.reasoning &&
+      html`<details>
       <summary>${streaming && !message.content ? "Thinking…" : "Reasoning"}</summary>
       <${Markdown} text=${message.reasoning} />
-    </details>`}
+    </details>`
+    }
     <${Markdown} text=${message.content} />
     ${message.error && html`<p class="note bad" role="alert">${message.error}</p>`}
-    ${streaming
-      ? html`<footer><span class="pulse" /></footer>`
-      : html`<footer>
+    ${
+      streaming
+        ? html`<footer><span class="pulse" /></footer>`
+        : html`<footer>
           ${message.content && html`<${Copy} text=${message.content} label="Copy the answer" />`}
           ${onRegenerate && html`<${IconButton} icon="again" label="Regenerate" onClick=${onRegenerate} />`}
           ${summary(message)}
-        </footer>`}
+        </footer>`
+    }
   </article>`;
 
 /** Follows a growing answer, unless the reader has scrolled up. */
@@ -55,7 +63,8 @@ export class Thread extends Component {
   keep = (element) => (this.element = element);
 
   onScroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
-    this.following = scrollHeight - scrollTop - clientHeight < 8 || (this.following && scrollTop >= this.top);
+    this.following =
+      scrollHeight - scrollTop - clientHeight < 8 || (this.following && scrollTop >= this.top);
     this.top = scrollTop;
   };
 
@@ -89,7 +98,17 @@ export function Welcome({ models }) {
   return html`<div class="welcome"><img src="/static/icon.svg" alt="" />${models && (models.length ? some : none)}</div>`;
 }
 
-export function Composer({ conversation, models, draft, streaming, onDraft, onSend, onStop, onModel, onSettings }) {
+export function Composer({
+  conversation,
+  models,
+  draft,
+  streaming,
+  onDraft,
+  onSend,
+  onStop,
+  onModel,
+  onSettings,
+}) {
   const ready = draft.trim() && models.includes(conversation.model);
   const submit = (event) => {
     event.preventDefault();
@@ -107,8 +126,10 @@ export function Composer({ conversation, models, draft, streaming, onDraft, onSe
       value=${draft} onInput=${(event) => onDraft(event.target.value)} onKeyDown=${onKeyDown} />
     <div>
       <select aria-label="Model" value=${conversation.model} onInput=${(event) => onModel(event.target.value)}>
-        ${!models.includes(conversation.model) &&
-        html`<option value=${conversation.model} disabled>${conversation.model ? `${conversation.model} (not loaded)` : "No model"}</option>`}
+        ${
+          !models.includes(conversation.model) &&
+          html`<option value=${conversation.model} disabled>${conversation.model ? `${conversation.model} (not loaded)` : "No model"}</option>`
+        }
         ${models.map((model) => html`<option key=${model} value=${model}>${model}</option>`)}
       </select>
       <${IconButton} icon="sliders" label="Settings" class="bare ${changed ? "changed" : ""}" onClick=${onSettings} />
