@@ -44,9 +44,14 @@ class Nodes:
         return [node for node in self.all if node.state == "up"]
 
     async def until_answered(self, patience: float) -> None:
-        """Wait for every node to answer, but for none longer than `patience` since it was known."""
+        """Wait for every node to answer, but for none longer than `patience` since it was known.
+
+        One that is starting, which may mean installing a build, has no limit while no other is up.
+        """
         while awaited := [n for n in self.all if n.state in _STARTING or not n.answered]:
-            with trio.move_on_at(max(node.known_at for node in awaited) + patience) as waiting:
+            only_hope = not self.up() and any(node.state in _STARTING for node in awaited)
+            deadline = math.inf if only_hope else max(node.known_at for node in awaited) + patience
+            with trio.move_on_at(deadline) as waiting:
                 await self.changes.wait()
             if waiting.cancelled_caught:
                 log.warning("planning without some workers", workers=[n.name for n in awaited])
