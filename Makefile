@@ -26,7 +26,7 @@ node:
 	@scripts/node.sh
 
 test: install
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 test-compose test-systemd: test-%: install
 	$(BIN)/pytest -rs tests/deploy/check_$*.py $(PYTEST_ARGS)

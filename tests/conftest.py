@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from cake.checkpoint.locate import locate
-from tests.daemons import Site
+from tests.daemons import Site, described
 from tests.lan import open_lan
 from tests.models import SMOL, save, tiny_model
 
@@ -10,17 +10,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that mostly wait go first, so that the others compute meanwhile."""
+    first = ["test_healing.py", "test_switching.py"]
+    items.sort(key=lambda item: (item.path.name not in first, item.path.parent.name != "master"))
+
+
 @pytest.fixture(scope="session")
-def smol():
+def smol(tmp_path_factory):
     """SmolLM2-135M-Instruct's folder, downloaded on first use."""
-    return locate(SMOL, lambda *progress: None)
+    return described(locate(SMOL, lambda *progress: None), tmp_path_factory.mktemp("catalog"))
 
 
 @pytest.fixture(scope="session")
 def tiny(smol, tmp_path_factory):
     """A four-layer model that loads at once and never stops by itself."""
     model = tiny_model(max_position_embeddings=8192, tie_word_embeddings=True)
-    return save(model, tmp_path_factory.mktemp("tiny"), smol)
+    folder = save(model, tmp_path_factory.mktemp("tiny"), smol)
+    return described(folder, tmp_path_factory.mktemp("catalog"))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import httpx
 import openai
 import psutil
 
+from cake.checkpoint.catalog import open_checkpoint
 from cake.ctl.client import Client
 from cake.net.identity import new_key
 from cake.service.control import CommandError
@@ -35,6 +37,15 @@ def _keep_speeds(state):
         known.setdefault(device, speeds)["rates"] |= speeds["rates"]
     _MEASURED.parent.mkdir(exist_ok=True)
     write_atomically(_MEASURED, json.dumps(known).encode())
+
+
+_entries = {}
+
+
+def described(model, catalog):
+    """Masters that serve this model get its description ready made, which saves each 2 s."""
+    _entries[model] = open_checkpoint(str(model), catalog, lambda *progress: None)[1]
+    return model
 
 
 def free_port():
@@ -182,6 +193,8 @@ class Site:
         ]
         if model:
             options += [f"--model={model}", "--alias=m"]
+        if entry := _entries.get(model):
+            shutil.copytree(entry, self.folder / name / "catalog" / entry.name, dirs_exist_ok=True)
         if workers:
             options += ["--workers", ",".join(worker.address for worker in workers)]
         self.daemons.append(Master(self, "master", name, port, host, options, environment))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(3600)
 
 _BOOT = """
 mount -t tmpfs tmpfs /run
-exec systemd-nspawn -D "$0" --private-network --register=no --keep-unit --console=passive -b "$@"
+exec systemd-nspawn -D "$0" --private-network --register=no --keep-unit --console=passive -qb "$@"
 """
 
 
