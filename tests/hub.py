@@ -23,7 +23,8 @@ def hub(repositories, token):
             if listing:
                 return self.list(folder)
             if not (folder / name).is_file():
-                return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+                bare = name.endswith(".jinja")  # as a mirror answers
+                return self.answer(404, {} if bare else {"X-Error-Code": "EntryNotFound"})
             data = (folder / name).read_bytes()
             self.answer(
                 200, {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": len(data)}

@@ -52,8 +52,7 @@ def test_conversations_across_two_workers_reuse_their_first_turn(family, workers
         answer, cached = check(master, model, first)
         assert cached == 0
         _, cached = check(master, model, first + answer + more)
-        # A recurrent state is kept at the last page's end that is half a page before the prompt's.
-        assert len(first) - (48 if family == "qwen3_5_moe" else 32) < cached <= len(first) + TOKENS
+        assert len(first) - 32 < cached <= len(first) + TOKENS
 
     try:
         eventually(lambda: not master.status()["problem"], seconds=300)  # kernels may compile

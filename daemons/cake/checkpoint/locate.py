@@ -173,7 +173,11 @@ def _download(repo: str, file: str, commit: str | None, progress: Progress) -> P
 
     try:
         return Path(hf_hub_download(repo, file, revision=commit, tqdm_class=Bar))
-    except errors.RemoteEntryNotFoundError:
+    except errors.EntryNotFoundError as error:
+        # A mirror's 404 has no error code, and so arrives as the cause of a miss in the cache.
+        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if answer is None or answer.status_code != 404:
+            raise
         hint = (
             "; name a GGUF file as REPO:FILE.gguf or REPO:Q4_K_M" if file == folder.CONFIG else ""
         )
