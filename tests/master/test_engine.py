@@ -190,7 +190,10 @@ async def test_grammars(tiny, catalog, nursery):
     roomy, cramped = Ring(tiny, catalog), Ring(tiny, catalog, ("float32",), kv_tokens=256)
     engine, tokenizer = Engine(), Tokenizer.from_file(str(tiny / "tokenizer.json"))
     before = set(psutil.Process().children())
+    with pytest.raises(ApiError, match="no longer loaded"):
+        await engine.guides.compile('start: "yes"')
     nursery.start_soon(engine.guides.run, roomy.vocabulary)
+    await trio.testing.wait_all_tasks_blocked()
     for lark, cause in [("start: nothing", "nothing"), ('start: %json {"type": "odd"}', "odd")]:
         with pytest.raises(ApiError, match=cause) as refusal:
             await engine.guides.compile(lark)

@@ -31,7 +31,7 @@ class Guides:
         self._numbers, self._dropped = count(), deque[int]()
         self._compiled: set[int] = set()  # in the process that is running now
         self._asks, self._queue = trio.open_memory_channel[Ask](math.inf)
-        self._process = trio.CancelScope()
+        self._open, self._process = False, trio.CancelScope()
         self._waiting: dict[int, trio.MemorySendChannel[Told]] = {}
 
     def number(self, owner: object) -> int:
@@ -40,6 +40,8 @@ class Guides:
         return number
 
     async def compile(self, lark: str) -> Grammar:
+        if not self._open:
+            raise ApiError(503, "the model is no longer loaded")
         grammar = Grammar()
         grammar.number = self.number(grammar)
         if not (told := await anext(self._ask(grammar.number, lark, ()), None)):
@@ -77,20 +79,26 @@ class Guides:
         return answers
 
     async def run(self, vocabulary: Vocabulary) -> None:
-        async for first in self._queue:
-            ours, theirs = socket.socketpair()
-            try:
-                with Link.plain(ours) as link, theirs, trio.CancelScope() as self._process:
-                    descriptor = theirs.fileno()
-                    async with child(
-                        "cake.master.guiding", [str(descriptor)], {}, [descriptor], None
-                    ):
-                        theirs.close()
-                        await self._relay(link, vocabulary, first)
-            except (LinkError, OSError) as error:
-                log.error("the grammar process ended", error=str(error))
-            finally:
+        self._open = True
+        try:
+            async for first in self._queue:
+                try:
+                    with trio.CancelScope() as self._process:
+                        await self._keep_process(vocabulary, first)
+                except (LinkError, OSError) as error:
+                    log.error("the grammar process ended", error=str(error))
                 self._give_up()
+        finally:
+            self._open = False
+            self._give_up()
+
+    async def _keep_process(self, vocabulary: Vocabulary, first: Ask) -> None:
+        ours, theirs = socket.socketpair()
+        with Link.plain(ours) as link, theirs:
+            descriptor = theirs.fileno()
+            async with child("cake.master.guiding", [str(descriptor)], {}, [descriptor], None):
+                theirs.close()
+                await self._relay(link, vocabulary, first)
 
     async def _relay(self, link: Link, vocabulary: Vocabulary, first: Ask) -> None:
         async def send() -> None:
