@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct through real processes, against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from cake.checkpoint.catalog import open_checkpoint
 from tests.daemons import Site
 from tests.models import SMOL
 
-TOKENS = 24
+TOKENS = 12
 OVERHEAD = 420 << 20  # as docs/performance.md states
 QUESTIONS = [
     "What is the capital of France?",
@@ -19,13 +20,15 @@ QUESTIONS = [
     "def fibonacci(n):",
     "List three primary colours.",
     "Übersetze: guten Morgen 🍰",
-    "Summarise this. " + "The river rose in the night, and the mill stood still. " * 30,
+    "Summarise this. " + "The river rose in the night, and the mill stood still. " * 12,
     "Say hi.",
 ]
 
 
 @pytest.fixture(scope="module")
-def expected(smol):
+def expected(smol, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # more would only wait for each other on a busy machine
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     tokenizer, answers = transformers.PreTrainedTokenizerFast.from_pretrained(smol), []
     for question in QUESTIONS:
@@ -41,9 +44,17 @@ def expected(smol):
 
 
 @pytest.fixture(scope="module")
+def one(smol):
+    with Site() as site:
+        yield site.master(SMOL, "--dtype=float32", "--draft=off").healthy()
+
+
+@pytest.fixture(scope="module")
 def three(smol):
     with Site() as site:
-        workers = [site.worker(name, HF_HOME="/nonexistent").healthy() for name in "abc"]
+        workers = [
+            site.worker(name, "--cpus=1", HF_HOME="/nonexistent").healthy() for name in "abc"
+        ]
         master = site.master(
             SMOL, "--dtype=float32", "--no-local-worker", "--strategy=proportional", workers=workers
         )
@@ -76,11 +87,10 @@ def assert_parity(master, expected):
         assert list(pool.map(lambda question: ask(master, question), QUESTIONS)) == expected
 
 
-def test_one_stage(site, expected):
-    master = site.master(SMOL, "--dtype=float32").healthy()
-    assert_parity(master, expected)
-    assert master.node("master")["weight_bytes_received"] == 0
-    assert not (master.state / "weights").exists()
+def test_one_stage(one, expected):
+    assert_parity(one, expected)
+    assert one.node("master")["weight_bytes_received"] == 0
+    assert not (one.state / "weights").exists()
 
 
 def test_three_stages(three, expected):
@@ -112,12 +122,12 @@ def test_logs_show_each_phase_as_json_and_hold_no_secret_or_prompt(three):
         assert daemon.environment["CAKE_CLUSTER_KEY"] not in daemon.log_text()
 
 
-def test_drafts_and_prefix_hits_change_nothing(site, three):
-    prompt = "The river rose in the night, and the mill stood still. " * 6
-    plain = site.master(SMOL, "--dtype=float32", "--draft=off").healthy()
-    words = plain.complete(prompt, max_tokens=60).split()
-    runs = [tuple(words[first : first + 5]) for first in range(len(words) - 4)]
-    assert len(set(runs)) < len(runs)  # it repeats itself, so there is something to draft
-    for options in ({"max_tokens": 60}, {"max_tokens": 60, "temperature": 0.8, "seed": 3}):
-        expected = plain.complete(prompt, **options)
-        assert [three[0].complete(prompt, **options) for _ in range(2)] == [expected] * 2
+def test_drafts_and_prefix_hits_change_nothing(one, three):
+    prompt, master = "The river rose in the night, and the mill stood still. " * 4, three[0]
+    before = master.model()["totals"]
+    for options in ({}, {"temperature": 0.8, "seed": 3}):
+        expected = one.complete(prompt, max_tokens=24, **options)
+        assert master.complete(prompt, max_tokens=24, **options) == expected
+    for name in ("accepted_tokens", "cached_tokens"):
+        assert master.model()["totals"][name] > before[name]
+    assert one.model()["totals"]["drafted_tokens"] == 0

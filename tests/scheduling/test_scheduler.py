@@ -161,10 +161,10 @@ def scarce(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("answer_kept", [True, False])
-def test_the_next_turn_reuses_its_prefix_after_another_long_request(kind, answer_kept):
+@pytest.mark.parametrize(("answer", "answer_kept"), [(50, True), (50, False), (1, True)])
+def test_the_next_turn_reuses_its_prefix_after_another_long_request(kind, answer, answer_kept):
     pipeline, prompt = scarce(kind), [*range(10, 211)]
-    first = add(pipeline, prompt, answer=50)
+    first = add(pipeline, prompt, answer=answer)
     pipeline.drain()
     add(pipeline, range(500, 900), answer=50)
     pipeline.drain()

@@ -111,9 +111,11 @@ class Pages:
             table.published = index + 1
 
     def cut(self, table: Table, start: int, end: int) -> int:
-        """Where a chunk should end, so that a snapshot can be taken at each mark."""
-        marks = [mark * self.size for mark in table.marks] if self.states.total else []
-        return min([end, *(mark for mark in marks if mark > start)])
+        """Where a chunk should end, for snapshots at each mark and at the prompt's last page."""
+        if not self.states.total:
+            return end
+        stops = (pages * self.size for pages in (*table.marks, (table.prompt - 1) // self.size))
+        return min([end, *(stop for stop in stops if stop > start)])
 
     def slots(self, table: Table, start: int) -> tuple[int, int]:
         """The states that a chunk from `start` reads and writes."""
