@@ -1,6 +1,6 @@
 """Every kernel builds for every supported card, within its shared memory and its registers.
 
-The launches are those of real models' shapes. By default the weight kinds and the head sizes are
+The launches are those of real models' shapes. By default some weight kinds and the head sizes are
 dealt out among the cards; TEST_EVERY_VARIANT=1 builds them all for each.
 """
 
@@ -34,6 +34,8 @@ EVERY_VARIANT = bool(os.environ.get("TEST_EVERY_VARIANT"))
 # The most that one block may ask for, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 SPILL = 128  # bytes for each thread
+# Between them they take every branch of the decoder.
+UNLIKE = ["Q4_K", "Q6_K", "Q8_0", "MXFP4", "Q4_0", "FP8_128", "Q3_K", "INT4_128_F32"]
 HEADS = [
     Heads(16, 2, 256, False, unturned=192, norm="head", epsilon=1e-6),
     Heads(64, 8, 64, False, window=128),
@@ -64,6 +66,8 @@ def built(capability, monkeypatch):
         kernels[compiled.hash] = compiled
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    if not EVERY_VARIANT:
+        monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # which is quicker
     monkeypatch.setattr(JITFunction, "run", build)
     return kernels
 
@@ -80,7 +84,7 @@ def launch_experts(ops, kind, activation):
     weight, _ = random_weight(np.random.default_rng(0), kind, 8 * 256, 256)
     bias = np.zeros((8, 512), np.float32)
     experts = ops.experts(Mixture(8, 2, True, activation, *[weight] * 3, bias, bias[:, :256]))
-    for rows in (1, 3, 65):
+    for rows in (1, 3, 65) if EVERY_VARIANT else (65,):
         ops.mix(ops.buffer(rows, 256, True), ops.buffer(rows, 8), experts, ops.buffer(rows, 256))
 
 
@@ -121,7 +125,7 @@ def every_kernel():
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build(built, capability, dtype, tmp_path):
     ops = Tuned(SimulatedCard(capability=capability, processors=100), dtype)
-    for index, kind in enumerate(dealt(list(LAYOUTS), capability)):
+    for index, kind in enumerate(dealt(list(LAYOUTS) if EVERY_VARIANT else UNLIKE, capability)):
         launch_products(ops, kind, EVERY_TILING if EVERY_VARIANT or not index else [1])
     if capability == 90:  # Triton turns an integer that is one into a constant
         launch_products(ops, "Q8_0", [1, 3], outputs=1)

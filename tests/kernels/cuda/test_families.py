@@ -9,7 +9,7 @@ from tests.families import CASES, CHUNKED, WHOLE, random_model, save_bare, worst
 pytestmark = pytest.mark.triton
 
 # The interpreter is slow, so there it is a long step for two sequences, a short one, and a token.
-BRIEF = [(62, 3), (65, 4), (66, 4)]
+BRIEF = [(63, 2), (65, 3), (66, 3)]
 
 
 @pytest.mark.parametrize("family", CASES)

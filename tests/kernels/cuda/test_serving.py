@@ -23,8 +23,8 @@ def test_two_cards_and_the_cpu_share_a_model_and_heal_after_a_fault(site, tiny):
     ids = model.generate(torch.tensor([PROMPT]), max_new_tokens=4, do_sample=False)[0, 3:]
     expected = transformers.AutoTokenizer.from_pretrained(tiny).decode(ids)
 
-    # After its scratch memory, a card has room for one layer's KV.
-    sizes = "--memory=600MiB", "--kv-tokens=300000", "--dtype=float32"
+    # After its scratch memory, a card has room for one layer's KV, and the CPU for two of the four.
+    sizes = "--memory=640MiB", "--kv-tokens=450560", "--dtype=float32"
     master = site.master(tiny, "--device=auto", "--draft=off", *sizes).healthy()
     stages = master.model()["stages"]
     found = {stage["device"]: (stage["backend"].split(",")[0], stage["notes"]) for stage in stages}

@@ -31,9 +31,10 @@ def simulate():
             fault.unlink()
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    def measure(job):
-        rate = 1e8 if job.target == "cpu" else 1e13
-        return timing.Speeds("", {job.key(kind): (rate, rate) for kind in job.kinds})
+    def measure(job, real=timing.measure):
+        if job.target == "cpu":  # other tests reuse these figures
+            return real(job)
+        return timing.Speeds("", {job.key(kind): (1e13, 1e13) for kind in job.kinds})
 
     Card.find, Card.wait, timing.measure = find, wait, measure
 
