@@ -35,6 +35,7 @@ async def submit(store, count):
         (b"[" * 100_000, "not JSON"),
         (b'{"a": NaN}', "not JSON"),
         (b'{"\xe9": 1}', "not UTF-8"),
+        (b" " * (17 << 20), "over the limit"),
         (b"[]", "one JSON object"),
         (line(1, custom_id=1), "custom_id"),
         (line(1, method="GET"), "method"),

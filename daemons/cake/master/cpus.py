@@ -26,8 +26,13 @@ def _could_meet(node: Node, wanted: Wanted) -> bool:
     return bool(allocate(_sockets(node), (), *CpuRequest.parse(wanted.cpus or "all")))
 
 
-def refuse_impossible(wanted: Wanted, nodes: Sequence[Node]) -> None:
-    """Raises PlanError if every node has said what it offers, and none offers enough."""
+def refuse_impossible(wanted: Wanted, nodes: Sequence[Node], dialled: bool = False) -> None:
+    """Raises PlanError if every node has said what it offers, and none offers enough.
+
+    A topology may name further nodes, which are known only once they are `dialled`.
+    """
+    if not wanted.cpus or (wanted.topology_text is not None and not dialled):
+        return
     reports = [(node.name, node.report) for node in nodes if node.report]
     if 0 < len(reports) == len(nodes) and not any(_could_meet(node, wanted) for node in nodes):
         offers = ", ".join(f"{name} offers {report.resources}" for name, report in reports)

@@ -184,13 +184,13 @@ class Planner:
 
     def plan(self, nodes: Sequence[Node]) -> Plan:
         """Raises CpusBusyError if all that it lacks is CPUs that other models hold."""
-        refuse_impossible(self._wanted, self._nodes.all)
+        refuse_impossible(self._wanted, self._nodes.all, dialled=True)
         try:
             return self._plan(nodes, self._slots(nodes))
         except ShortfallError:
             if not (claims := self._claims(nodes)).busy:
                 raise
-        self._plan(nodes, self._slots(nodes, busy_too=True))
+        self._plan(nodes, self._slots(nodes, busy_too=True))  # which raises if more is lacking
         raise CpusBusyError(claims.explain())
 
     def _plan(self, nodes: Sequence[Node], slots: list[Slot]) -> Plan:

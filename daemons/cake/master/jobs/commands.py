@@ -50,8 +50,8 @@ class JobCommands:
 
     async def job_open(self, arguments: Arguments, send: Send) -> None:
         """Checks the CPU request, so that a refusal does not wait for a long file."""
-        request = Wanted(id="", source="", **CpuOptions.model_validate(arguments).model_dump())
-        refuse_impossible(request, self._cluster.shared.nodes.all)
+        request = self._defaults | CpuOptions.model_validate(arguments).model_dump()
+        refuse_impossible(Wanted(id="", source="", **request), self._cluster.shared.nodes.all)
         upload = await self._jobs.store.begin()
         self._jobs.uploads[upload.id] = upload
         await send({"result": upload.id})

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json, to_json
 
-from cake.api.calls import PATHS, Result
+from cake.api.calls import PATHS, Result, check_size
+from cake.api.errors import ApiError
 
 
 class LineError(Exception):
@@ -43,8 +44,11 @@ class _Envelope(BaseModel):
 def parse_line(number: int, text: bytes) -> tuple[Line, str]:
     """Returns its model too. The rest of the body is the API's to judge, when it runs."""
     try:
+        check_size(text)
         text.decode()
         document = from_json(text, allow_inf_nan=False)
+    except ApiError as error:
+        raise LineError(str(error)) from None
     except UnicodeDecodeError:
         raise LineError("it is not UTF-8 text; save the file as UTF-8") from None
     except ValueError as error:

@@ -83,6 +83,7 @@ class Run:
 
         async with background() as nursery, aclosing(self._store.pending(self.job)) as lines:
             nursery.start_soon(record)
+            nursery.start_soon(self._watch_model)
             async for line in lines:
                 await room.acquire()
                 nursery.start_soon(answer, line)
@@ -91,15 +92,11 @@ class Run:
 
     async def _answer(self, line: Line) -> Result:
         """What is the cluster's fault, and not the line's, is waited out."""
-        attempts = 0
+        attempts, cluster = 0, self._cluster
         while True:
             try:
                 result = await call(
-                    self._cluster,
-                    line.url,
-                    line.body,
-                    background=True,
-                    observe=self._cluster.observe,
+                    cluster, line.url, line.body, background=True, observe=cluster.observe
                 )
             except Exception as error:  # one line's fault must not end the others
                 refusal = crashed(error, record := Record(line.url))
@@ -110,13 +107,18 @@ class Run:
             await trio.sleep(0.5)
             await self._until_ready()
 
+    async def _watch_model(self) -> None:
+        """A new plan may make the job wait, or give it other CPUs, without any line failing."""
+        while True:
+            await trio.sleep(1)
+            await self._until_ready()
+
     async def _until_ready(self) -> None:
         async with self._looking:
             hopeful_at = trio.current_time()
             while problem := (model := self._model()).problem():
-                self.waiting_for = f"its model, which is {model.state}" + (
-                    f": {model.error}" if model.error else ""
-                )
+                cause = f": {model.error}" if model.error else ""
+                self.waiting_for = f"its model, which is {model.state}{cause}"
                 if not self._is_hopeless(model):
                     hopeful_at = trio.current_time()
                 elif model.state == "failed" or trio.current_time() > hopeful_at + _PATIENCE:

@@ -98,6 +98,9 @@ class Store:
     async def _run(self, query: str, *values: object) -> sqlite3.Cursor:
         return await self._do(lambda: self._db.execute(query, values))
 
+    async def _sync(self) -> None:
+        await self._do(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+
     async def begin(self) -> Upload:
         return Upload(id=(await self._run("INSERT INTO jobs DEFAULT VALUES")).lastrowid or 0)
 
@@ -134,7 +137,7 @@ class Store:
         """On the disk when this returns."""
         detail = job.model_dump_json(exclude={"done", "failed"})
         await self._run("UPDATE jobs SET detail = ? WHERE id = ?", detail, job.id)
-        await self._do(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+        await self._sync()
 
     async def pending(self, job: Job) -> AsyncGenerator[Line, None]:
         query = """
@@ -200,4 +203,4 @@ class Store:
                 ).rowcount:
                     await self._do(lambda: self._db.executescript("PRAGMA incremental_vacuum"))
             await self._run("DELETE FROM jobs WHERE id = ?", id)
-            await self._do(lambda: self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+            await self._sync()
