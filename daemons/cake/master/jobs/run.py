@@ -7,8 +7,7 @@ from contextlib import aclosing
 
 import trio
 
-from cake.api.calls import Result, call, crashed, error_body
-from cake.api.records import Record
+from cake.api.calls import Result, call
 from cake.host.requests import describe_request
 from cake.master.cluster import Cluster
 from cake.master.deployment import Deployment
@@ -94,13 +93,9 @@ class Run:
         """What is the cluster's fault, and not the line's, is waited out."""
         attempts, cluster = 0, self._cluster
         while True:
-            try:
-                result = await call(
-                    cluster, line.url, line.body, background=True, observe=cluster.observe
-                )
-            except Exception as error:  # one line's fault must not end the others
-                refusal = crashed(error, record := Record(line.url))
-                return Result(refusal.status, error_body(line.url, refusal, record.id), record.id)
+            result = await call(
+                cluster, line.url, line.body, background=True, observe=cluster.observe
+            )
             attempts += result.status == 503
             if result.status not in (429, 503) or attempts == _ATTEMPTS:
                 return result
