@@ -116,13 +116,13 @@ def main() -> None:
     options, rows = _options(), list[Row]()
     model = Peer(options.folder).gguf(options.model, options.kind)
     workloads = Workloads(download(options.model))
-    with TemporaryDirectory(dir=options.folder) as work:
-        for setup in (s for s in cake_setups(model) if s.nodes in options.nodes):
-            with setup.running(Path(work)) as server:
-                checks = Checks(server, model, workloads, options.runs)
-                rows.append(checks.job(f"{setup.nodes} node(s)", options.requests))
-                if setup.nodes == 1:
-                    rows += checks.pinned(options.tokens)
+    for setup in (s for s in cake_setups(model) if s.nodes in options.nodes):
+        # Each has its own state, since a master would load the last one's models again.
+        with TemporaryDirectory(dir=options.folder) as work, setup.running(Path(work)) as server:
+            checks = Checks(server, model, workloads, options.runs)
+            rows.append(checks.job(f"{setup.nodes} node(s)", options.requests))
+            if setup.nodes == 1:
+                rows += checks.pinned(options.tokens)
     print(f"{model.name} on {detect_cpus().name}, median of {options.runs} runs, tokens/s\n")
     print("| Check | Measured | Against | Ratio | Target |\n|---|---|---|---|---|")
     for name, ours, other, target in rows:
