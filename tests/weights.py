@@ -1,8 +1,7 @@
-"""Random matrices in each kind, with their values as the gguf package or torch decodes them."""
+"""Random matrices in each kind, with their values as the gguf package decodes them."""
 
 import gguf
 import numpy as np
-import torch
 
 from cake.kernels.backend import Weight
 from cake.kernels.formats import DENSE_BITS, LAYOUTS
@@ -19,7 +18,8 @@ def decoded(kind, data):
     blocks = data.reshape(-1).view(LAYOUTS[kind].record)
     low, scales = blocks["low"].copy().view(np.uint8), blocks["scales"].astype(np.float32)
     if LAYOUTS[kind].fp8:
-        values = torch.tensor(low).view(torch.float8_e4m3fn).float().numpy()
+        bits = low.astype(np.uint16)  # as a half, whose exponent's bias is 8 more
+        values = (bits >> 7 << 15 | (bits & 0x7F) << 7).view(np.float16) * np.float32(256)
     else:
         runs = low.reshape(len(low), -1, 16)
         values = np.dstack([runs & 15, runs >> 4]).reshape(len(low), -1) - scales[:, 1:]
@@ -59,6 +59,8 @@ def words(values, order=range(8)):
 
 def integers(rng, how, outputs, inputs, group, dtype, size=1.0):
     """The tensors that a tool writes for a random 4-bit matrix, and its values."""
+    import torch  # not at the top, where it would slow each run of the lesser CPUs' tests
+
     q, zeros = (
         rng.integers(0, 16, (outputs, inputs)),
         rng.integers(0, 16, (outputs, inputs // group)),

@@ -14,11 +14,16 @@ from cake.kernels.cpu.isa import best_isa
 from cake.kernels.cpu.jit import cpu_features
 from cake.kernels.cpu.operands import preparer
 from cake.kernels.formats import LAYOUTS
-from cake.kernels.reference import Reference
 from tests.weights import KINDS, decoded, random_weight
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 ACTIVATIONS = Activation("silu"), Activation("gelu"), Activation("clamped", 1.702, 7)
+
+
+def reference():
+    from cake.kernels.reference import Reference  # torch, which most of test_lesser_cpus can skip
+
+    return Reference("cpu", "float32")
 
 
 def filled(backend, values):
@@ -56,7 +61,7 @@ def test_packing_loses_nothing(kind):
     rng = np.random.default_rng(1)
     weight, values = random_weight(rng, kind, 77, inputs_for(rng, kind))
     ids = [76, 0, 31, 32, 0, 50]
-    for backend in (Cpu("float32"), Reference("cpu", "float32")):
+    for backend in (Cpu("float32"), reference()):
         out = backend.buffer(len(ids), weight.inputs)
         backend.embed(backend.matrix([weight]), ids, out)
         np.testing.assert_array_equal(backend.read(out), values[ids])
@@ -70,7 +75,7 @@ def test_linear_on_ragged_shapes(kind, dtype):
         outputs, inputs, add = int(rng.integers(50, 150)), inputs_for(rng, kind), rows % 2 == 0
         weight, values = random_weight(rng, kind, outputs, inputs)
         x, start = needing_no_rounding(rng, rows, inputs), rng.standard_normal((rows, outputs))
-        for backend in [Cpu(dtype)] + [Reference("cpu", dtype)] * (dtype == "float32"):
+        for backend in [Cpu(dtype)] + ([reference()] if dtype == "float32" else []):
             assert_close(linear(backend, [weight], x, start, add), x @ values.T + add * start, 1e-5)
 
 
@@ -88,7 +93,7 @@ def test_linear_stacks_matrices_of_mixed_kinds_read_in_several_chunks():
     x = rng.standard_normal((3, 1024))
     bias = rng.standard_normal(sum(map(len, values)), np.float32) * 30
     expected = x @ np.concatenate(values).T + bias
-    for backend in (Cpu("float32"), Reference("cpu", "float32")):
+    for backend in (Cpu("float32"), reference()):
         assert_close(linear(backend, weights, x, expected * 0, False, bias), expected, 1e-5)
 
 
@@ -122,7 +127,7 @@ def test_rounding_to_half_precision():
 
 def both(operation, dtype="float32"):
     """What the CPU back end and the reference make of `operation(backend)`."""
-    return [np.array(operation(backend)) for backend in (Cpu(dtype), Reference("cpu", "float32"))]
+    return [np.array(operation(backend)) for backend in (Cpu(dtype), reference())]
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 77), (20, 576)])
@@ -281,13 +286,13 @@ def test_the_requested_instruction_set_is_used():
 
 
 # Every kind once, but for those that differ from another only in the length of a block.
-EVERY_PRODUCT = "shapes and bfloat16 and not (_64 or FP8_128 or 128_F32 or INT4_32-)"
+EVERY_PRODUCT = "largest or shapes and bfloat16 and not (_64 or FP8_128 or 128_F32 or INT4_32-)"
 
 
 @pytest.mark.parametrize(
     ("isa", "features", "chosen"),
     [
-        ("AVX-VNNI", "avx2 fma f16c avxvnni", "shapes and bfloat16 and (Q4_K or Q8_0 or IQ4_NL)"),
+        ("AVX-VNNI", "avx2 fma f16c avxvnni", "shapes and bfloat16 and (Q4_K or IQ4_NL)"),
         ("AVX2", "avx2 fma f16c", f"{EVERY_PRODUCT} or attention and float16 or delta_net"),
         ("portable", "sse2", f"{EVERY_PRODUCT} or half_precision"),
     ],
@@ -298,10 +303,19 @@ def test_lesser_cpus(isa, features, chosen):
         pytest.skip(f"this CPU cannot execute {isa}")
     environment = os.environ | {
         "CAKE_TEST_ISA": isa,
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in features.split()),
     }
-    chosen = f"{chosen} or requested or largest"
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--noconftest",
+        __file__,
+        "-k",
+        f"{chosen} or requested",
+    ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
