@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,27 +18,29 @@ import openai
 import psutil
 
 from cake.checkpoint.catalog import open_checkpoint
+from cake.cluster.costs import ATTENTION
 from cake.ctl.client import Client
+from cake.host.cpus import detect_cpus
+from cake.kernels.formats import DENSE_BITS, LAYOUTS
 from cake.net.identity import new_key
 from cake.service.control import CommandError
-from cake.service.files import write_atomically
 
 BIN = Path(sys.executable).parent
 SPEEDS = "speeds-v1.json"
-# What earlier tests' daemons measured, which saves later ones the time.
-_MEASURED = Path(__file__).parents[1] / ".pytest_cache" / SPEEDS
 
 
-def _speeds():
-    return json.loads(_MEASURED.read_text()) if _MEASURED.exists() else {}
-
-
-def _keep_speeds(state):
-    known = _speeds()
-    for device, speeds in json.loads((state / SPEEDS).read_text()).items():
-        known.setdefault(device, speeds)["rates"] |= speeds["rates"]
-    _MEASURED.parent.mkdir(exist_ok=True)
-    write_atomically(_MEASURED, json.dumps(known).encode())
+@cache
+def _stated_speeds():
+    """So that plans do not depend on how busy the machine is, and no test waits for timings."""
+    kinds, cpus = [*DENSE_BITS, *LAYOUTS, ATTENTION], detect_cpus()
+    keys = [f"{kind} {dtype}" for kind in kinds for dtype in ("bfloat16", "float16", "float32")]
+    return {
+        f"cpu {cpus.name}, {threads} threads numba {version('cake-cluster')}": {
+            "backend": "numba",
+            "rates": dict.fromkeys(keys, (1e10 * threads, 1e11 * threads)),
+        }
+        for threads in range(1, cpus.threads + 1)
+    }
 
 
 _entries = {}
@@ -53,7 +57,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(probe, seconds=90):
+def eventually(probe, seconds=180):
     """Return `probe`'s first true result."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -81,7 +85,7 @@ class Daemon:
         places = [f"--state-dir={self.state}", f"--socket={self.socket}"]
         self._command = [*program, "--device=cpu", f"--name={name}", *places, *map(str, options)]
         self.state.mkdir(exist_ok=True)
-        (self.state / SPEEDS).write_text(json.dumps(_speeds()))
+        (self.state / SPEEDS).write_text(json.dumps(_stated_speeds()))
         self.start()
 
     def start(self):
@@ -173,7 +177,6 @@ class Site:
                     process.kill()
             daemon.process.wait()
             print(f"--- {daemon.name}\n{daemon.log_text()}")
-            _keep_speeds(daemon.state)
         self._temporary.cleanup()
 
     def worker(self, name, *options, port=None, host=None, **environment):

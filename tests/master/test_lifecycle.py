@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from tests.daemons import eventually, is_alive
@@ -36,9 +37,14 @@ def test_sigterm_lets_a_short_answer_finish_and_ends_a_long_one_with_an_error(si
 def test_a_stopping_worker_finishes_what_is_running(site, tiny):
     worker = site.worker("w")
     master = site.master(tiny, "--no-local-worker", workers=[worker]).healthy()
-    stream, family = master.complete(stream=True, max_tokens=500), worker.family()
-    next(stream)
-    assert worker.stop() == 0
+    stage, family = psutil.Process(worker.status()["stages"][0]["pid"]), worker.family()
+    stage.suspend()  # so that the request is still running when the worker is told to stop
+    stream = master.complete(stream=True, max_tokens=50)
+    eventually(lambda: master.model()["running"])
+    worker.process.terminate()
+    eventually(lambda: master.node("w")["state"] == "draining")
+    stage.resume()
+    assert worker.process.wait(10) == 0
     assert list(stream)[-1].choices[0].finish_reason == "length"
     assert not any(map(is_alive, family))
     eventually(lambda: httpx.get(f"{master.url}/health").status_code == 503)

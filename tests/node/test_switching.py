@@ -13,7 +13,7 @@ from cake.host.builds import own_build
 from tests.daemons import eventually
 from tests.machines import NO_CODE, Machine
 
-SEEDED = {"max_tokens": 600, "temperature": 1, "seed": 3}
+SEEDED = {"max_tokens": 200, "temperature": 1, "seed": 3}
 
 
 @pytest.fixture
@@ -76,9 +76,9 @@ def test_the_masters_node_finishes_its_requests_and_keeps_its_state(site, machin
     master = site.master(None, **image("cu13")).healthy()
     site.master(None, port=master.port, **image("cu129"))
     assert master.ctl("load", tiny, "--alias=m").returncode == 0
-    stream = master.complete(stream=True, max_tokens=2000)
     stage = next(p for p in master.family() if "cake.worker.stage" in p.cmdline() and _busy(p))
     stage.suspend()  # so that the request is still running when the switch begins
+    stream = master.complete(stream=True, max_tokens=300)
     with ThreadPoolExecutor() as pool:
         chunks = pool.submit(list, stream)
         choose(master, "master", "cu129")

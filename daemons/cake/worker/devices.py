@@ -57,7 +57,7 @@ class Devices:
         self.offers: list[Offer] = []
         self._cap, self._processes = cap, processes
         self._path, self._adapter = state / _SPEEDS, TypeAdapter(dict[str, Speeds])
-        self._suffix = f"{own_build()} {version('cake-cluster')}"
+        self._build, self._version = own_build(), version("cake-cluster")
         self._host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._known: dict[str, Speeds] = {}
         self._measuring = trio.Lock()
@@ -65,7 +65,8 @@ class Devices:
             self._known = self._adapter.validate_json(self._path.read_bytes())
 
     def _speeds(self, offer: Offer) -> tuple[str, Speeds]:
-        key = f"{offer.target} {offer.name} {self._suffix}"
+        build = self._build if offer.uuid else "numba"  # the CPU's kernels owe nothing to torch
+        key = f"{offer.target} {offer.name} {build} {self._version}"
         return key, self._known.get(key, Speeds("", {}))
 
     async def measure(self, wanted: Measure) -> None:
