@@ -2,7 +2,6 @@
 
 import json
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -216,21 +215,30 @@ def test_the_api_key(site):
     assert list(master.client.with_options(api_key="sesame").models.list()) == []
 
 
-def test_requests_that_outgrow_the_pool_take_turns_and_get_the_same_answers(site, tiny):
-    master = site.master(tiny, "--kv-tokens=256", "--dtype=float32").healthy()
-
-    def answer(seed):
-        return master.complete(max_tokens=200, temperature=1, seed=seed)
-
-    with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(answer, range(6))) == [answer(seed) for seed in range(6)]
-
-
-def test_overflow_fails_only_the_request_that_meets_it(site, smol, tmp_path):
+@pytest.fixture(scope="module")
+def cramped(smol, tmp_path_factory):
+    """A pool of eight pages, and a model that overflows on the token 777."""
     model = tiny_model()
     model.model.embed_tokens.weight[777] = float("inf")
-    master = site.master(save(model, tmp_path, smol)).healthy()
-    before = master.complete([5, 6])
+    folder = save(model, tmp_path_factory.mktemp("cramped"), smol)
+    with Site() as site:
+        yield site.master(folder, "--kv-tokens=256", "--dtype=float32").healthy()
+
+
+def test_requests_that_outgrow_the_pool_take_turns_and_get_the_same_answers(cramped):
+    options = {"model": "m", "max_tokens": 100, "seed": 0, "logit_bias": {"777": -100}}
+    prompts = [[first, 6] for first in range(20, 24)]
+
+    def answers(prompt):
+        reply = post(cramped, "completions", prompt=prompt, ignore_eos=True, **options)
+        return [choice["text"] for choice in reply.json()["choices"]]
+
+    assert answers(prompts) == [text for prompt in prompts for text in answers(prompt)]
+    assert cramped.model()["totals"]["preemptions"]
+
+
+def test_overflow_fails_only_the_request_that_meets_it(cramped):
+    before = cramped.complete([5, 6])
     with pytest.raises(openai.InternalServerError, match="not numbers"):
-        master.complete([5, 6, 7, 8, 777])
-    assert master.complete([5, 6]) == before
+        cramped.complete([5, 6, 7, 8, 777])
+    assert cramped.complete([5, 6]) == before
