@@ -73,7 +73,7 @@ def test_smollm3_answers_across_two_workers(site, options):
     master = site.master("HuggingFaceTB/SmolLM3-3B", *options, workers=pair)
     eventually(lambda: not master.status()["problem"], seconds=1500)
     assert len(master.model()["stages"]) == 2
-    for question, answer in [("the capital of Australia", "Canberra"), ("17 + 25", "42")]:
+    for question, answer in [("the capital of Japan", "Tokyo"), ("17 + 25", "42")]:
         messages = [
             {"role": "system", "content": "/no_think /system_override Answer in one word."},
             {"role": "user", "content": f"What is {question}?"},
