@@ -86,6 +86,7 @@ def test_fp8_decodes_as_transformers_does(tmp_path, config, suffix, grid):
     values = (torch.randn(384, IN) * torch.logspace(-4, 2, IN)).clamp(-448, 448)
     values, scales = values.to(torch.float8_e4m3fn), torch.rand(grid)
     stored = {"m.weight": values, f"m.weight{suffix}": scales, "m.input_scale": 1.0}
+    stored |= {"attention.kv_scale": 1.0, "attention.q_scale": 1.0}
     expected = Fp8Dequantize(None)._dequantize_one(values, scales, torch.float32)
     np.testing.assert_array_equal(loaded(gathered(tmp_path, stored, config), "m.weight"), expected)
 

@@ -24,7 +24,10 @@ RARE_KINDS = (
     *("TQ1_0", "TQ2_0", "NVFP4"),
 )
 # How the checkpoint's own kernels rounded activations, which stay more exact here.
-_ACTIVATIONS = (".input_scale", "activation_scale", ".input_scale_ub", ".k_scale", ".v_scale")
+_ACTIVATIONS = (
+    *(".input_scale", "activation_scale", ".input_scale_ub"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+)
 
 Config = Mapping[str, Any]
 Tensors = dict[str, Tensor]
