@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cake.checkpoint.catalog import open_checkpoint
+from cake.kernels.backend import Weight
 from cake.kernels.cuda import attention, experts, graphs, matrices, probes, recurrence, rowwise
 from cake.kernels.cuda import sampling as on_card
 from cake.kernels.cuda.backend import Cuda
@@ -201,3 +202,11 @@ def test_buckets_waste_little_and_keep_short_steps_short():
         size = graphs.bucket(rows)
         assert rows <= size < min(1.5 * rows, rows + 128) and graphs.bucket(size) == size
         assert (rows <= attention.SHORT) == (size <= attention.SHORT)
+
+
+def test_untrained_tokens_do_not_fail_the_check_in_float16(card):
+    values = probes._noise(8, 16)
+    values[-3:] *= 1e-21
+    ops = Cuda(card, "float16")
+    ops.matrix([Weight("F32", 8, 16, lambda first, end: values[first:end].view(np.uint8))])
+    assert notes(ops) == []

@@ -113,11 +113,12 @@ def linear(
 
 
 def embed(ops: Backend, exact: Backend, matrix: Any, weight: Weight) -> float:
-    count = min(3, weight.outputs)
-    first = weight.outputs - count
-    found, expected = ops.buffer(count, weight.inputs), exact.buffer(count, weight.inputs)
-    ops.embed(matrix, range(first, first + count), found)
-    exact.embed(exact.matrix([weight.part(first, count)]), range(count), expected)
+    """Not the last rows alone, which are often untrained, and too small for float16."""
+    ids = [0, weight.outputs // 2, weight.outputs - 1]
+    found, expected = ops.buffer(3, weight.inputs), exact.buffer(3, weight.inputs)
+    ops.embed(matrix, ids, found)
+    for row, id in enumerate(ids):
+        exact.embed(exact.matrix([weight.part(id, 1)]), [0], expected[row : row + 1])
     return difference(found, expected)
 
 
