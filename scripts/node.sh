@@ -10,7 +10,10 @@ given=$(given_key)
 role=${ROLE:-$(setting "$env" CAKE_ROLE)}
 [ -n "$role" ] || role=$([ -n "$given" ] && echo worker || echo master)
 case $role in master | worker) ;; *) fail "ROLE is master or worker, not '$role'" ;; esac
-key=$(settle_key "$role" "${given:-$(setting "$env" CAKE_CLUSTER_KEY)}")
+kept=$(setting "$env" CAKE_CLUSTER_KEY)
+# A master's own key, which it may have made by mistake, is not that of the cluster it now joins.
+[ "$(setting "$env" CAKE_ROLE) $role" != "master worker" ] || kept=
+key=$(settle_key "$role" "${given:-$kept}")
 
 runtime=$(setting "$env" CAKE_RUNTIME)
 if runtimes=$(docker info --format '{{json .Runtimes}}' 2>/dev/null); then

@@ -66,6 +66,7 @@ def test_make_node_makes_a_key_once_and_finds_the_runtime(make_node):
     assert (first["CAKE_ROLE"], first["CAKE_MODEL"]) == ("master", "org/model:Q4_K_M")
     assert (first["CAKE_RUNTIME"], make_node.file.stat().st_mode & 0o77) == ("runc", 0)
     assert make_node(RUNTIMES='{"nvidia":{},"runc":{}}') == first | {"CAKE_RUNTIME": "nvidia"}
+    assert "needs the master's key" in make_node("ROLE=worker")
 
 
 def test_make_node_takes_a_key_and_an_env_file_as_windows_saves_them(make_node, tmp_path):

@@ -140,6 +140,8 @@ async def test_a_probe_that_hangs_is_given_up(machine, monkeypatch):
         ({"nvml": "DriverNotLoaded"}, "wait for it to load"),
         ({"nvml": "LibRmVersionMismatch"}, "restart the machine"),
         ({"nvml": "NoPermission"}, "Insufficient Permissions"),
+        ({"nvml": "LibRmVersionMismatch", "cards": []}, "restart the machine"),
+        ({"failures": {"basics": "RuntimeError: CUDA unknown error - this may"}}, "nvidia_uvm"),
         ({"failures": {"basics": machines.NO_DRIVER}}, "install the driver"),
         ({"failures": {"basics": machines.MISMATCH}}, "restart the machine"),
         ({"failures": {"basics": TOO_OLD}, "driver": "470.1"}, "driver to 525 or later"),
@@ -202,6 +204,10 @@ async def test_a_card_that_is_taken_from_a_running_container(machine, monkeypatc
         machine.become(nvml="Unknown")
         assert "CDI" in (await node.until(lambda v: v.state == "gpu lost")).report.notice
         assert node.serving == "cu13"
+        machine.become(nvml="DriverNotLoaded", cards=[])
+        await node.until(lambda verdict: verdict.state == "failed")
+        machine.become({"basics": FULL})  # of the stages that ran on meanwhile
+        await node.until(lambda verdict: verdict.cards)
 
 
 async def test_an_operators_choice_is_taken_only_after_a_pass(machine):
@@ -213,6 +219,8 @@ async def test_an_operators_choice_is_taken_only_after_a_pass(machine):
             assert why in verdict.report.switch_error
         machine.become()
         await node.until(lambda verdict: node.serving == "cu129")
+        await node.choose("none")
+        assert node.serving == "cu129"
         assert (await node.choose("auto")).report.switch_error is None
         assert node.serving == "cu13"
 

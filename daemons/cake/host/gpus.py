@@ -32,8 +32,10 @@ def survey() -> Survey:
         pynvml.nvmlInit()
         gpus = [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
         driver = pynvml.nvmlSystemGetDriverVersion()
-    except pynvml.NVMLError as error:
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded) as error:
         return Survey(_on_the_bus(), error=str(error))
+    except pynvml.NVMLError as error:  # a driver has answered, and under WSL no card is on the bus
+        return Survey(present=True, error=str(error))
     if not gpus:
         return Survey(_on_the_bus(), driver)
     visible = tuple(filter(_visible, gpus))  # a user who hides every card means it

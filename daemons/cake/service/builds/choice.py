@@ -39,7 +39,7 @@ def decide(entries: Sequence[Entry], choice: Choice, use_cards: bool) -> Decisio
     order = ranked(entries, choice)
     installed = [entry.build for entry in order if entry.installed]
     current = next((entry.build for entry in order if entry.serving), installed[0])
-    for entry in order:
+    for entry in () if choice.build == "none" else order:
         if not use_cards and entry.build != choice.build:
             break
         if entry.probe is None or entry.serial != choice.serial:

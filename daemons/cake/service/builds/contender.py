@@ -27,6 +27,7 @@ class Contender:
     use_cards: bool
     python: str = sys.executable
     install: Install | None = None  # told where to report its progress
+    _interrupted: tuple[Card, ...] = ()  # in use when the driver stopped answering
 
     def decision(self) -> Decision:
         return decide(self.board.entries(), self.board.choice(), self.use_cards)
@@ -41,14 +42,20 @@ class Contender:
             if awaited or (now > due and self._may_recover()):
                 await self.probe()
                 # Asking the driver costs little, unlike a trial.
-                steady = awaited or self._found().has("machine", "lost")
+                steady = awaited or (self._found().has("machine", "lost") and self._found().fault)
                 pause = RETRY_SECONDS if steady else min(2 * pause, _MOST_RETRY_SECONDS)
                 due = trio.current_time() + pause
             elif now > check and self._in_use():
                 check = now + CHECK_SECONDS
-                if fault := machine_fault(await probing.survey()):
+                if fault := machine_fault(await self._survey()):
+                    self._interrupted = self._in_use()
                     self._publish(replace(self._found(), cards=(), fault=fault))
             await self.board.pause()
+
+    async def _survey(self) -> Survey:
+        """A card that vanishes with its driver has not become a machine without one."""
+        survey = await probing.survey()
+        return replace(survey, present=survey.present or self._found().present)
 
     def _found(self) -> Probe:
         return self.board.own(self.build).probe or Probe(present=False)
@@ -70,7 +77,7 @@ class Contender:
         return found.is_blameless or not any(probe.good for probe in probes)
 
     async def probe(self) -> Probe:
-        serial, survey = self.board.choice().serial, await probing.survey()
+        serial, survey = self.board.choice().serial, await self._survey()
         found = Probe(survey.present, survey.driver, fault=machine_fault(survey))
         if not found.fault and not self.board.own(self.build).installed:
             found = replace(found, fault=await self._fetch(survey))
@@ -89,7 +96,8 @@ class Contender:
         return fault
 
     async def _try_cards(self, survey: Survey) -> tuple[Card, ...]:
-        cards = {card.gpu: card for card in self._in_use()}
+        cards = {card.gpu: card for card in self._in_use() or self._interrupted}
+        self._interrupted = ()
         for gpu in (gpu for gpu in survey.gpus if gpu not in cards):
             doing = f"probing the {title(self.build)} build on cuda:{gpu.index}"
             self.board.update(self.build, doing=doing)

@@ -64,6 +64,11 @@ _MISMATCH = Fault(
     "restart the machine to finish the driver's upgrade",
     "machine",
 )
+_NOT_READY = Fault(
+    "the driver is not ready for CUDA",
+    "wait for it, load its nvidia_uvm module, or restart the machine",
+    "machine",
+)
 _LOST = Fault(
     "the GPU has been taken from this process, as `systemctl daemon-reload` does to a container",
     "restart the container, and have the NVIDIA Container Toolkit use CDI so that it cannot recur",
@@ -109,6 +114,8 @@ def diagnose(output: str, build: str, driver: str | None, gpu: Gpu) -> Fault:
         "driver on your system is too old": _old_driver(build, driver),
         "driver version is insufficient": _old_driver(build, driver),
         "unsupported display driver": _MISMATCH,
+        "CUDA unknown error": _NOT_READY,
+        "system not yet initialized": _NOT_READY,
         "no kernel image is available": _old_card(build, gpu),
         "busy or unavailable": busy,
         "out of memory": busy,
