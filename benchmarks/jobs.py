@@ -5,16 +5,21 @@ Run as `python -m benchmarks.jobs`. It exits with 1 if a target is missed.
 
 import argparse
 import json
+import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
+import numpy as np
 
 from benchmarks.peer import Peer, download
 from benchmarks.servers import Server, cake_setups
@@ -88,16 +93,41 @@ class Checks:
         names = "a", "b"
         self._load_only(*names, cpus="1", pin=True, draft="off")
 
-        def rate(name: str) -> float:
+        def rate(prompt: int, answer: int, index: int) -> float:
             start = time.perf_counter()
-            done = self._post(_body(name, self._workloads.excerpt("pinned", 24), tokens))
-            return done / (time.perf_counter() - start)
+            excerpt = self._workloads.excerpt(f"pinned {start}", prompt)
+            self._post(_body(names[index], excerpt, answer))
+            return max(prompt, answer) / (time.perf_counter() - start)
 
+        # Decoding is bound by memory, so it can keep no more than plain reads do at that moment.
+        works = {
+            "pinned model {}, prompts": (partial(rate, 512, 1), 0.8),
+            "pinned model {}, decoding": (partial(rate, 24, tokens), 0.8),
+            "core {}, plain memory reads in GB/s": (_read_memory, 0),
+        }
+        both, runs = range(len(names)), defaultdict(list)
         with ThreadPoolExecutor(len(names)) as pool:
-            runs = [(list(pool.map(rate, names)), [*map(rate, names)]) for _ in range(self._runs)]
-        for index, name in enumerate(names):
-            together, alone = (median(run[side][index] for run in runs) for side in (0, 1))
-            yield f"pinned model {name} beside the other, against alone", together, alone, 0.8
+            for _, (label, (work, _)) in product(range(self._runs), works.items()):
+                together = list(pool.map(work, both))
+                runs[label].append((together, [pool.submit(work, i).result() for i in both]))
+        for (label, (_, target)), index in product(works.items(), both):
+            together, alone = (median(run[side][index] for run in runs[label]) for side in (0, 1))
+            yield (
+                f"{label.format(index + 1)}: beside the other, against alone",
+                together,
+                alone,
+                target,
+            )
+
+
+def _read_memory(core: int) -> float:
+    """Binds the calling thread."""
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(os.getpid()))[core]})
+    block, passes = np.ones(32 << 20, np.int64), 60
+    start = time.perf_counter()
+    for _ in range(passes):
+        block.max()
+    return passes * block.nbytes / (time.perf_counter() - start) / 1e9
 
 
 def _options() -> argparse.Namespace:
@@ -107,7 +137,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--nodes", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--requests", type=int, default=80)
     parser.add_argument("--tokens", type=int, default=128, help="that each pinned model decodes")
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/cake-bench")
     return parser.parse_args()
 
@@ -126,7 +156,7 @@ def main() -> None:
     print(f"{model.name} on {detect_cpus().name}, median of {options.runs} runs, tokens/s\n")
     print("| Check | Measured | Against | Ratio | Target |\n|---|---|---|---|---|")
     for name, ours, other, target in rows:
-        print(f"| {name} | {ours:.1f} | {other:.1f} | {ours / other:.2f}x | {target:.2f}x |")
+        print(f"| {name} | {ours:.1f} | {other:.1f} | {ours / other:.2f}x | {target or ''} |")
     sys.exit(any(ours < target * other for _, ours, other, target in rows))
 
 
