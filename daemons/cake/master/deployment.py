@@ -94,6 +94,9 @@ class Deployment:
         return self._card
 
     def generate(self, request: Request) -> AbstractContextManager[Tokens]:
+        """Its card may be seconds old. A closing model still serves those that had one."""
+        if self.scope.cancel_called or self.state not in _ANSWERING:
+            raise ApiError(503, self.problem() or "the model was unloaded")
         return self.engine.generate(request)
 
     def status(self) -> dict[str, Any]:

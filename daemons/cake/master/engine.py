@@ -124,7 +124,7 @@ class Engine:
         generation.changes.announce()
 
     async def idle(self) -> None:
-        """Wait until every client has had the whole of its answer."""
+        """Wait until no request is open."""
         await self.changes.until(lambda: not self._generations)
 
     async def finish_running(self) -> None:

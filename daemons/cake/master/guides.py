@@ -1,7 +1,8 @@
 """A model's grammars, which live in a child process that starts when the first is wanted.
 
 llguidance holds the GIL for seconds while it reads a large vocabulary, and it parses what clients
-send. In a process of its own, neither that nor a crash can hold up a request that has no grammar.
+send. In a process of its own, neither that, compiling nor a crash holds up other requests. A slow
+mask does, since the steps behind its own wait for it, up to _MASK_SECONDS.
 """
 
 import math
