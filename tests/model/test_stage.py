@@ -15,7 +15,9 @@ from cake.kernels.reference import Reference
 from tests.families import (
     CASES,
     SHORT,
+    SIZES,
     WHOLE,
+    WINDOW,
     longrope,
     random_model,
     randomise,
@@ -85,6 +87,29 @@ def test_experts_saved_as_one_tensor(family, reference, tmp_path):
     folder = save_bare(model, tmp_path / "model", save_original_format=False)
     assert any(name.endswith("gate_up_proj") for name in load_file(folder / "model.safetensors"))
     assert worst_error(model, folder, tmp_path, reference) < EXACT
+
+
+def test_a_mistral_that_lists_its_layers_is_windowed_only_there(reference, tmp_path):
+    settings = SIZES | WINDOW | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = randomise(transformers.MinistralForCausalLM(transformers.MinistralConfig(**settings)))
+    config = save_bare(model, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mistral"}))
+    assert worst_error(model, config.parent, tmp_path, reference) < EXACT
+
+
+def test_tied_weights_saved_under_the_heads_name(reference, tmp_path):
+    model = random_model("qwen3")
+    file = save_bare(model, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, file)
+    assert worst_error(model, file.parent, tmp_path, reference) < EXACT
+
+
+def test_the_reference_attends_a_few_rows_at_a_time(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("cake.kernels.reference._SCORES_AT_ONCE", 2000)
+    model = random_model("gpt_oss")
+    assert worst_error(model, save_bare(model, tmp_path / "model"), tmp_path, reference) < EXACT
 
 
 def test_longrope_follows_the_loaded_context_and_not_the_request(tmp_path):

@@ -44,6 +44,11 @@ def _one_window(config: Any) -> Fields:
     return {"kinds": ("window",) * config.num_hidden_layers, "window": window} if window else {}
 
 
+def _mistral_windows(config: Any) -> Fields:
+    """transformers runs a Mistral that lists its layers as a Ministral."""
+    return (_layer_kinds if getattr(config, "layer_types", None) else _one_window)(config)
+
+
 def _listed_rope(config: Any) -> Fields:
     layers = range(config.num_hidden_layers)
     return {"without_rope": tuple(n for n in layers if not config.no_rope_layers[n])}
@@ -146,7 +151,7 @@ FAMILIES = (
     ),
     Family(
         "mistral",
-        (_one_window,),
+        (_mistral_windows,),
         gguf=("mistral3",),
         multimodal=("mistral3",),
         gguf_interleaves=True,

@@ -115,7 +115,7 @@ def _windows(family: Family, own: _Metadata, layers: int) -> Fields:
     window = own.get("attention.sliding_window") or None
     period = own.get("attention.sliding_window_pattern", family.gguf_window_period) if window else 1
     kinds = ["sliding_attention" if flag else "full_attention" for flag in _pattern(period, layers)]
-    listed = {} if family.name == "mistral" else {"layer_types": kinds}
+    listed = {} if family.name == "mistral" and not window else {"layer_types": kinds}
     return {"sliding_window": window, "use_sliding_window": bool(window)} | listed
 
 

@@ -77,6 +77,8 @@ def match(
         choices = list(_stored_names(spec, name, gguf))
         if name == "head" and tied:
             choices += _stored_names(spec, "embedding", gguf)
+        elif name == "embedding" and tied and not gguf:  # either of the two may have been saved
+            choices += _stored_names(spec, "head", gguf)
         theirs = next((choice for choice in choices if choice in stored), None)
         if theirs is None:
             raise CheckpointError(f"tensor {choices[0]} is missing")

@@ -24,6 +24,7 @@ from cake.kernels.formats import LAYOUTS, Array, Blocks
 
 DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _UNPACKED_AT_ONCE = 1 << 24  # weights
+_SCORES_AT_ONCE = 1 << 23
 
 
 class Matrix:
@@ -249,18 +250,20 @@ def _rotate(x: Tensor, batch: Batch) -> Tensor:
 
 def _attend(heads: Heads, q: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
     """The queries [row, head, size] belong to the last tokens of `seen`."""
-    places = torch.arange(len(seen), device=q.device)
-    behind = places[-len(q) :, None] - places
-    mask = (behind >= 0) & (behind < (heads.window or len(seen)))
-    if sinks is not None:  # a token of zeros, whose score is then its mask alone
-        seen = torch.cat([seen, torch.zeros_like(seen[:1])])
-        scores = torch.where(mask, 0, -torch.inf).expand(heads.queries, -1, -1)
-        mask = torch.cat([scores, sinks.reshape(-1, 1, 1).expand(-1, len(q), 1)], 2).to(q.dtype)
-    keys, values = seen.permute(1, 2, 0, 3)  # each [head, position, size]
-    mixed = functional.scaled_dot_product_attention(
-        q.transpose(0, 1), keys, values, mask, scale=heads.score_scale, enable_gqa=True
-    )
-    return mixed.transpose(0, 1).flatten(1)
+    places, step = torch.arange(len(seen), device=q.device), _SCORES_AT_ONCE // heads.queries
+    keys, values = seen.float().unbind(1)  # each [position, key head, size]
+    q = q.float().reshape(len(q), heads.keys, -1, heads.size) * heads.score_scale
+    rows, mixed = max(1, step // len(seen)), []
+    for part, own in zip(torch.split(q, rows), torch.split(places[-len(q) :], rows), strict=True):
+        behind = own[:, None, None] - places
+        hidden = (behind < 0) | (behind >= (heads.window or len(seen)))
+        scores = torch.einsum("rkgd,pkd->rkgp", part, keys).flatten(1, 2)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, :, None].expand(len(part), -1, -1)], dim=2)
+        shares = scores.softmax(2)[..., : len(seen)].reshape(*part.shape[:3], -1)
+        mixed.append(torch.einsum("rkgp,pkd->rkgd", shares, values).flatten(1))
+    return torch.cat(mixed)
 
 
 def _recur(delta: Delta, x: Tensor, weights: DeltaWeights, memory: Tensor, tail: Tensor) -> Tensor:
