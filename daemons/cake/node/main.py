@@ -90,7 +90,7 @@ def main() -> None:
     _begin_demo()
     if not (kind := _ROLES.get(role := os.environ.get("CAKE_ROLE", "").strip())):
         asked = bool({"-h", "--help"} & set(sys.argv))
-        problem = __doc__ if asked else f"cake-node: CAKE_ROLE cannot be {role!r}."
+        problem = __doc__ if asked else f"cake-node: CAKE_ROLE cannot be {role[:20]!r}."
         advice = "Set CAKE_ROLE to master or worker. The options are then that daemon's."
         print(problem, advice, sep="\n", file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
