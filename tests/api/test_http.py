@@ -276,6 +276,7 @@ def test_each_sdk_lists_the_models(stage):
     for sdk, kind in zip(sdks(stage.url), (Model, ModelInfo), strict=True):
         assert [valid(kind, model).id for model in sdk.models.list()] == list(stage)
         assert sdk.models.retrieve("xml").id == "xml"
+    assert all(record.route != "/v1/models" for record in stage.records)
 
 
 @pytest.mark.parametrize(

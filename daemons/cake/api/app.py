@@ -168,7 +168,7 @@ def make_app(
             if record.status != 500:  # else it is logged, and Starlette raises it again
                 raise
         finally:
-            if is_api:
+            if is_api and (record.route, record.status) != ("/v1/models", 200):  # pages poll it
                 record.close(observe)
 
     return app
