@@ -51,6 +51,8 @@ class _Conversation:
                 print(flush=True)
             if answer.pieces:
                 self.turns += [question, {"role": "assistant", "content": "".join(answer.pieces)}]
+        if finish == "length" and not answer.pieces:  # which would otherwise look like success
+            raise CommandError("the limit of tokens was reached before the answer began")
         return finish
 
 
@@ -85,7 +87,7 @@ def _wait_for(client: Client, name: str) -> bool:
     with Bars() as bars:
         bars.update({"waiting for the master": (0, 0)})
         while model := next((m for m in client.status()["models"] if m["id"] == name), None):
-            if model["state"] == "ready" or model["error"]:
+            if model["state"] in ("ready", "moving") or model["error"]:
                 return True
             bars.show(model)
             time.sleep(0.05)

@@ -58,7 +58,8 @@ class Admin:
     def commands(self) -> dict[str, Handler]:
         """For the control socket: those that were given, and one that makes a link."""
         noted = {command: partial(self._for_cakectl, command) for command in WORDS}
-        return {**self._commands, **noted, "admin_link": self._send_link}
+        own = {"engine_build": self._build_for_cakectl, "admin_link": self._send_link}
+        return {**self._commands, **noted, **own}
 
     def overview(self) -> Json:
         past = {"interval": history.INTERVAL, "seconds": history.SECONDS}
@@ -101,6 +102,11 @@ class Admin:
     async def _for_cakectl(self, command: str, arguments: Json, send: Send) -> None:
         action = self._actions.add(command, arguments, "cakectl")
         await self._actions.carry_out(action, self._commands[command], send)
+
+    async def _build_for_cakectl(self, arguments: Json, send: Send) -> None:
+        await self._commands["engine_build"](arguments, send)
+        text = "{node} is set to {build}".format(**arguments)
+        self._actions.add("engine_build", arguments, "cakectl", text)
 
     async def _send_link(self, arguments: Json, send: Send) -> None:
         """The code is the URL's fragment, which reaches no log and no link preview."""

@@ -140,6 +140,8 @@ def test_a_hostile_reply_stays_text(page, master):
     assert "default-src 'none'" in policy and "unsafe" not in policy
     printed = master.ctl("run", "m", "Hello").stdout
     assert printed.strip() == "".join(SCRIPT[3:]).replace("\x1b", "")
+    cut = master.ctl("run", "m", "Hello", "--max-tokens=2")
+    assert (cut.returncode, cut.stdout, "before the answer began" in cut.stderr) == (1, "", True)
 
 
 def test_signing_in(page, master):
@@ -214,6 +216,8 @@ def test_choosing_a_build_for_a_node_with_a_hostile_name(page, master):
         expect(page.get_by_role("status")).to_contain_text(f"{HOSTILE} is set to {build}.")
         expect(node.locator(".state")).to_have_text(state)
         assert master.node(HOSTILE)["build_choice"] == build
+    master.ctl("engine-build", "attic", "auto")
+    expect(page.get_by_role("region", name="Activity")).to_contain_text("attic is set to auto")
     assert page.locator("main img").count() == 0
     assert fits_a_phone(page)
 

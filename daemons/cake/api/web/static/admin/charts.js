@@ -7,7 +7,7 @@ const HEIGHT = 50;
 const perSecond = (value) => `${number(value)} tokens/s`;
 const CHARTS = [
   ["generated", "Answers", perSecond, "rate"],
-  ["prompt", "Prompts", perSecond, "rate"],
+  ["prompt", "Prompts taken in", perSecond, "rate"],
   ["first_token", "Time to first token", duration, "wait"],
   ["between_tokens", "Time between tokens", duration, "wait"],
 ];
