@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -100,7 +100,7 @@ class Checks:
             return max(prompt, answer) / (time.perf_counter() - start)
 
         # Decoding is bound by memory, so it can keep no more than plain reads do at that moment.
-        works = {
+        works: dict[str, tuple[Callable[[int], float], float]] = {
             "pinned model {}, prompts": (partial(rate, 512, 1), 0.8),
             "pinned model {}, decoding": (partial(rate, 24, tokens), 0.8),
             "core {}, plain memory reads in GB/s": (_read_memory, 0),
