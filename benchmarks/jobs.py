@@ -108,8 +108,8 @@ class Checks:
         both, runs = range(len(names)), defaultdict(list)
         with ThreadPoolExecutor(len(names)) as pool:
             for _, (label, (work, _)) in product(range(self._runs), works.items()):
-                together = list(pool.map(work, both))
-                runs[label].append((together, [pool.submit(work, i).result() for i in both]))
+                at_once = list(pool.map(work, both))
+                runs[label].append((at_once, [pool.submit(work, i).result() for i in both]))
         for (label, (_, target)), index in product(works.items(), both):
             together, alone = (median(run[side][index] for run in runs[label]) for side in (0, 1))
             yield (
