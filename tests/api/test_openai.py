@@ -134,6 +134,18 @@ def test_choices_of_several_prompts_differ_and_come_in_order(master):
     assert (whole.usage.prompt_tokens, [c.index for c in whole.choices]) == (8, [0, 1, 2, 3])
 
 
+def test_streamed_completions_have_the_sdks_shape(master):
+    """The SDK's type wants a finish_reason in each chunk, but OpenAI sends null until the last."""
+    options = {"model": "m", "prompt": "1 2 3", "logprobs": 1, "max_tokens": 4, "stream": True}
+    usage = {"stream_options": {"include_usage": True}, "temperature": 0}
+    chunks = [chunk.to_dict() for chunk in master.client.completions.create(**options, **usage)]
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    assert [c["finish_reason"] for c in choices] == [None] * (len(choices) - 1) + ["length"]
+    for choice in choices:
+        choice["finish_reason"] = "length"
+    assert [valid(Completion, chunk) for chunk in chunks][-1].usage.completion_tokens == 4
+
+
 def test_echoed_logprobs_are_those_of_the_answer_that_they_repeat(master):
     def scores(prompt, **options):
         options |= {"model": "m", "prompt": prompt, "logprobs": 2, "temperature": 0}
