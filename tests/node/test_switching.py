@@ -45,8 +45,8 @@ def test_a_worker_switches_drains_and_hears_a_choice_made_while_it_was_away(site
     assert psutil.Process(second.process.pid).memory_info().rss < 50e6
 
     machine.become({"cu129 basics": NO_CODE})
-    choose(master, "w", "cu129")
-    assert "no code" in eventually(lambda: master.node("w")["switch_error"])
+    waited = master.ctl("engine-build", "w", "cu129", "--wait")
+    assert (waited.returncode, "no code" in waited.stderr) == (1, True)
     assert (master.node("w")["build"], master.node("w")["state"]) == ("cu13", "up")
 
     machine.become()
@@ -81,11 +81,11 @@ def test_the_masters_node_finishes_its_requests_and_keeps_its_state(site, machin
     stream = master.complete(stream=True, max_tokens=300)
     with ThreadPoolExecutor() as pool:
         chunks = pool.submit(list, stream)
-        choose(master, "master", "cu129")
+        waited = pool.submit(master.ctl, "engine-build", "master", "cu129", "--wait")
         eventually(lambda: "finishing the running requests" in master.log_text())
         stage.resume()
         assert chunks.result()[-1].choices[0].finish_reason == "length"
-    eventually(lambda: master.node("master")["build"] == "cu129")
+    assert (waited.result().returncode, master.node("master")["build"]) == (0, "cu129")
     assert master.healthy().complete()
     assert master.node("master")["build_choice"] == "cu129"
 
