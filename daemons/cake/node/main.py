@@ -17,8 +17,9 @@ from cake.node.serving import Daemon, serve_when_chosen
 from cake.service.builds.board import Board
 from cake.service.builds.choice import Entry
 from cake.service.builds.contender import Contender
+from cake.service.children import SETTINGS
 from cake.service.daemon import FatalError, Service, home, run_daemon
-from cake.service.settings import MasterSettings, Settings, WorkerSettings
+from cake.service.settings import MasterSettings, Settings, WorkerSettings, bare
 from cake.service.tasks import background
 
 _ROLES: dict[str, type[Settings]] = {"master": MasterSettings, "worker": WorkerSettings}
@@ -31,7 +32,7 @@ async def serve(settings: Settings, service: Service) -> None:
         board = Board(state)
     except OSError as error:
         raise FatalError(f"cannot use {state}: {error.strerror}") from None
-    ours = {name: value for name, value in os.environ.items() if name.startswith(("CAKE_", "CRED"))}
+    ours = {name: value for name, value in os.environ.items() if name.startswith(SETTINGS)}
     daemon = Daemon(settings.role, sys.argv[1:], ours | {"CAKE_STATE_DIR": str(state)})
     async with AsyncExitStack() as stack, background() as nursery:
         contenders = _contenders(board, state, settings)
@@ -88,7 +89,7 @@ def _begin_demo() -> None:
 
 def main() -> None:
     _begin_demo()
-    if not (kind := _ROLES.get(role := os.environ.get("CAKE_ROLE", "").strip())):
+    if not (kind := _ROLES.get(role := bare(os.environ.get("CAKE_ROLE", "")))):
         asked = bool({"-h", "--help"} & set(sys.argv))
         problem = __doc__ if asked else f"cake-node: CAKE_ROLE cannot be {role[:20]!r}."
         advice = "Set CAKE_ROLE to master or worker. The options are then that daemon's."

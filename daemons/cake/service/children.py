@@ -16,10 +16,12 @@ import trio
 from cake.service.logs import Journal
 from cake.service.tasks import background
 
+SETTINGS = ("CAKE_", "CREDENTIALS_DIRECTORY")  # how the variables that configure a daemon begin
+
 
 def inherited() -> dict[str, str]:
     """What a child gets of our environment: no setting or secret of ours, and no way to systemd."""
-    hidden = ("CAKE_", "NOTIFY_SOCKET", "CREDENTIALS_DIRECTORY")
+    hidden = (*SETTINGS, "NOTIFY_SOCKET")
     return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
 
 
