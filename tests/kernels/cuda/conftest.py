@@ -15,3 +15,4 @@ def card(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     with interpreted():
         yield SimulatedCard()
+        monkeypatch.undo()  # later, it would put the interpreter's patches back for good
