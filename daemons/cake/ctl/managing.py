@@ -10,6 +10,7 @@ from cake.ctl.bars import Bars
 from cake.ctl.client import Client
 from cake.ctl.completion import node_names
 from cake.ctl.display import one_line
+from cake.host.builds import CHOICES
 from cake.net.identity import new_key
 from cake.service.errors import CommandError
 
@@ -42,7 +43,7 @@ def engine_build(
     context: typer.Context,
     node: Annotated[str, typer.Argument(help="A node's name.", autocompletion=node_names)],
     build: Annotated[
-        Literal["auto", "cu13", "cu129", "none"],
+        Literal[CHOICES],  # type: ignore[valid-type]
         typer.Argument(help="With none, the node stays a member but holds no layers."),
     ],
     wait: Annotated[

@@ -19,6 +19,7 @@ from cake.api.errors import ApiError
 from cake.api.web.admin import AdminApi
 from cake.api.web.pages import page_routes
 from cake.api.web.sessions import LINK_SECONDS, Sessions
+from cake.host.builds import CHOICES
 from cake.master import history
 from cake.master.actions import WORDS, Action, Actions
 from cake.master.cluster import Cluster
@@ -66,6 +67,7 @@ class Admin:
         return self._status() | {
             "history": past | {"points": list(self._history.points)},
             "actions": [vars(action) for action in self._actions.all],
+            "builds": CHOICES,
         }
 
     def choose_build(self, node: str, build: str, who: str) -> str:
@@ -73,7 +75,8 @@ class Admin:
         try:
             self._cluster.choose_build(node, build, who)
         except CommandError as error:
-            raise ApiError(409 if node in states else 404, str(error)) from None
+            status = 400 if build not in CHOICES else 409 if node in states else 404
+            raise ApiError(status, str(error)) from None
         if states.get(node, "down") == "down":
             outlook = "It will be told when it next connects"
         elif build == "none":

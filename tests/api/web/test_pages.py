@@ -195,7 +195,7 @@ def test_the_admin_api_always_needs_the_admin_token(master):
     assert "the admin API, from 127.0.0.1" in master.log_text()
     for node, body, status, cause in [
         ("cellar", auto, 404, "no node named 'cellar'"),
-        ("attic", '{"build": "cu11"}', 400, "'cu129'"),
+        ("attic", '{"build": "cu11"}', 400, "one of auto, cu13, cu129, none"),
         ("attic", "cu13", 400, "JSON"),
         ("attic", " " * 70_000, 413, "Too Large"),
     ]:

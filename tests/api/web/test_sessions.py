@@ -47,6 +47,18 @@ def test_a_session_outlasts_a_restart_but_not_a_new_token_a_sign_out_or_its_time
     assert refusal(master.start().check, kept) == 401
 
 
+def test_only_a_short_token_limits_guesses():
+    master, long = Master(), "a long token, of 30 characters"
+    weak, strong = master.start(), master.start(long)
+    assert [refusal(weak.check_token, "guess") for _ in range(12)] == [401] * 10 + [429] * 2
+    assert refusal(weak.sign_in_with_token, "token") == 429
+    weak.check(weak.sign_in_with_link(weak.new_link()))
+    assert {refusal(strong.check_token, "guess") for _ in range(12)} == {401}
+    strong.check_token(long)
+    master.now += 60
+    weak.check_token("token")
+
+
 def test_a_link_works_once_and_in_time():
     sessions = (master := Master()).start()
     used, late = sessions.new_link(), sessions.new_link()

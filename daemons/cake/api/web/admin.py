@@ -42,7 +42,7 @@ class _SignIn(_Shape):
 
 
 class _Build(_Shape):
-    build: Literal["auto", "cu13", "cu129", "none"]
+    build: Name
 
 
 class _Unload(_Shape):
@@ -108,10 +108,10 @@ class AdminApi:
     def _guard(self, endpoint: Endpoint) -> Endpoint:
         async def guarded(request: Request) -> Response:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer":
+            if scheme.lower() == "bearer":
+                self._sessions.check_token(given.encode("latin-1").decode(errors="replace"))
+            else:
                 self._sessions.check(_session(request))
-            elif not self._sessions.is_token(given.encode("latin-1").decode(errors="replace")):
-                raise ApiError(401, "that is not the admin token")
             return await endpoint(request)
 
         return guarded

@@ -8,6 +8,7 @@ outlast a restart, and end when the token changes.
 
 import hmac
 import secrets
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ from cake.api.errors import ApiError
 
 SESSION_SECONDS, LINK_SECONDS = 7 * 24 * 3600, 600
 _MOST = 100  # of sessions, and of unused links; the oldest makes way
+_UNGUESSABLE, _GUESSES = 20, 10  # characters; a shorter token allows so many wrong ones a minute
 
 
 class Session(NamedTuple):
@@ -37,6 +39,7 @@ class Sessions:
         """If `saved` cannot be read, everyone just signs in again."""
         self._token, self._save, self._now = token, save, now
         self._links: dict[str, float] = {}
+        self._guesses = deque[float](maxlen=_GUESSES)
         self._sessions = {}
         with suppress(ValidationError):
             self._sessions = _Saved.model_validate_json(saved).sessions
@@ -44,8 +47,14 @@ class Sessions:
     def _hash(self, secret: str) -> str:
         return hmac.digest(self._token.encode(), secret.encode(errors="replace"), "sha256").hex()
 
-    def is_token(self, given: str) -> bool:
-        return hmac.compare_digest(self._hash(given), self._hash(self._token))
+    def check_token(self, given: str) -> None:
+        """A limit lets a stranger lock scripts out, so only a token that needs one has one."""
+        if sum(0 <= self._now() - then < 60 for then in self._guesses) == _GUESSES:
+            raise ApiError(429, "too many wrong admin tokens; wait a minute")
+        if not hmac.compare_digest(self._hash(given), self._hash(self._token)):
+            if len(self._token) < _UNGUESSABLE:
+                self._guesses.append(self._now())
+            raise ApiError(401, "that is not the admin token")
 
     def new_link(self) -> str:
         """The code in a link that works once."""
@@ -60,8 +69,7 @@ class Sessions:
         return self._open()
 
     def sign_in_with_token(self, token: str) -> Session:
-        if not self.is_token(token):
-            raise ApiError(401, "that is not the admin token")
+        self.check_token(token)
         return self._open()
 
     def _open(self) -> Session:

@@ -134,7 +134,7 @@ function Dialogs({ loading, unloading }) {
 }
 
 function Cluster({ overview, offline, outcome, loading, unloading }) {
-  const { models, nodes, jobs, actions, history } = overview;
+  const { models, nodes, jobs, actions, history, builds } = overview;
   const choose = (node) => (build) =>
     change("PUT", `nodes/${encodeURIComponent(node.name)}/build`, { build });
   const review = (action) =>
@@ -153,7 +153,7 @@ function Cluster({ overview, offline, outcome, loading, unloading }) {
     <//>
     <${Section} title="Nodes" action=${up}>
       <div class="nodes">
-        ${nodes.map((node) => html`<${Node} key=${node.name} node=${node} onChoose=${choose(node)} />`)}
+        ${nodes.map((node) => html`<${Node} key=${node.name} node=${node} builds=${builds} onChoose=${choose(node)} />`)}
       </div>
       ${!nodes.length && html`<p class="empty">No worker has joined. <code>cakectl doctor</code> says why.</p>`}
     <//>

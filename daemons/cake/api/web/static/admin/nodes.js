@@ -3,8 +3,6 @@
 import { Component, html, withFields } from "../common.js";
 import { bytes, duration, Facts, Meter, Note, number, Progress, State } from "./parts.js";
 
-const BUILDS = ["auto", "cu13", "cu129", "none"];
-
 function Device({ device }) {
   const figures = [
     device.id,
@@ -27,7 +25,7 @@ function Device({ device }) {
 
 /** What is picked stays picked while the page refreshes, and takes effect only on Apply. */
 class BuildChoice extends Component {
-  render({ node, onChoose }, { picked }) {
+  render({ node, builds, onChoose }, { picked }) {
     const apply = withFields(async ({ build }) => {
       await onChoose(build);
       this.setState({ picked: null });
@@ -37,7 +35,7 @@ class BuildChoice extends Component {
         <span>Build choice</span>
         <select name="build" value=${picked ?? node.build_choice}
           onInput=${(event) => this.setState({ picked: event.target.value })}>
-          ${BUILDS.map((build) => html`<option value=${build}>${build}</option>`)}
+          ${builds.map((build) => html`<option value=${build}>${build}</option>`)}
         </select>
       </label>
       <button class=${picked && picked !== node.build_choice ? "primary" : ""}>Apply</button>
@@ -51,7 +49,7 @@ function probes(node) {
   return node.probes.length ? node.probes.map(line) : node.build && "none run";
 }
 
-export function Node({ node, onChoose }) {
+export function Node({ node, builds, onChoose }) {
   const isDown = node.state === "down";
   const facts = [
     ["CPUs", node.resources],
@@ -74,6 +72,6 @@ export function Node({ node, onChoose }) {
     ${node.switching && html`<${Progress} phase=${node.switching} />`}
     ${!isDown && node.devices.map((device) => html`<${Device} key=${device.id} device=${device} />`)}
     <${Facts} facts=${facts} />
-    <${BuildChoice} node=${node} onChoose=${onChoose} />
+    <${BuildChoice} node=${node} builds=${builds} onChoose=${onChoose} />
   </article>`;
 }
