@@ -61,14 +61,20 @@ class Lan:
 
     def cut(self, host):
         """Its packets vanish, with no sign on the host itself."""
-        self.switch.run(f"ip link set {host.port} nomaster")
+        self.switch.run(f"bridge link set dev {host.port} state 0")
 
     def mend(self, host):
-        self.switch.run(f"ip link set {host.port} master br0")
+        self.switch.run(f"bridge link set dev {host.port} state 3")
 
     def separate(self, *hosts):
         """They lose each other, but nobody else."""
-        self.switch.run(*(f"bridge link set dev {host.port} isolated on" for host in hosts))
+        self._isolate(hosts, "on")
+
+    def rejoin(self, *hosts):
+        self._isolate(hosts, "off")
+
+    def _isolate(self, hosts, setting):
+        self.switch.run(*(f"bridge link set dev {h.port} isolated {setting}" for h in hosts))
 
 
 @contextmanager
