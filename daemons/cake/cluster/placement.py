@@ -172,8 +172,8 @@ def _default_pool(
 
 def _refusal(demand: Demand, wish: Wish, slots: Sequence[Slot], context: int) -> str:
     def works(demand: Demand, slots: Sequence[Slot], tokens: int) -> bool:
-        if wish.pins:
-            return _place(demand, wish, slots, tokens) is not None
+        if wish.pins:  # not by `auto`, which needs speeds for a smaller model's weight types
+            return _place(demand, replace(wish, strategy="proportional"), slots, tokens) is not None
         return fits(Job(demand, range(len(demand.layers)), tokens), slots)
 
     def with_more(mebibytes: int) -> bool:
