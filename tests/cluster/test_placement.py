@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.cluster.costs import ATTENTION, Demand, Part, Slot
-from cake.cluster.placement import PlanError, ShortfallError, Wish, make_plan, remaining
+from cake.cluster.placement import Pin, PlanError, ShortfallError, Wish, make_plan, remaining
 from cake.cluster.standing import Standing
 
 MIB = 1 << 20
@@ -178,3 +178,27 @@ def test_a_node_that_keeps_failing_is_left_out_for_longer_each_time():
         True,
         True,
     ]
+
+
+def test_planning_does_not_grow_with_the_square_of_the_cluster(monkeypatch):
+    """It runs on the master's event loop, where seconds of it would end every session."""
+    calls, need = [], Demand.need
+    monkeypatch.setattr(Demand, "need", lambda *given: calls.append(1) or need(*given))
+
+    def work(count):
+        calls.clear()
+        make_plan(model(120), AUTO, [slot(f"n{number}") for number in range(count)])
+        return len(calls)
+
+    assert work(80) < 6 * work(20)
+
+
+def test_a_refusal_under_pins_can_name_a_weight_type_that_was_never_timed():
+    """As when a worker is lost, and the master first tries the split that it had."""
+    demand, pins = model(), (Pin(range(16), frozenset("a")), Pin(range(16, 32), frozenset("b")))
+    smaller = replace(demand, layers=(Part(50 * MIB, {"Q4_0": 100 * MIB}),) * 32)
+    wish = replace(AUTO, pins=pins, smaller={"--quantize q4_0": smaller})
+    with pytest.raises(ShortfallError, match="would fit with --quantize q4_0"):
+        make_plan(demand, wish, [slot("a"), slot("b", memory=1300)])
+    with pytest.raises(ShortfallError):
+        make_plan(demand, wish, [slot("a")])

@@ -24,7 +24,8 @@ class Pipeline:
     So a read of anything stale or foreign shows, in whichever kind of layer.
     """
 
-    def __init__(self, scheduler, window=0):
+    def __init__(self, scheduler, window=0, audited=True):
+        self._audited = audited  # after every step
         self.scheduler, self.window, self.results = scheduler, window, deque()
         self.full, self.windowed, self.states = {}, {}, {}
 
@@ -43,7 +44,8 @@ class Pipeline:
                     for back in reversed(range(chunk.samples))
                 ]
             )
-        self.audit()
+        if self._audited:
+            self.audit()
         return step
 
     def _stores(self, chunk):

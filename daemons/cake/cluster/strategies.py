@@ -4,7 +4,7 @@ All of them walk the devices in some order, and give each the next layers, as ma
 holds and the strategy allows. So a result is contiguous, covers every layer once, and fits.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -119,19 +119,28 @@ def _candidates(
     def seconds(slot: Slot) -> float:
         return clock(slot).alone(job.layers) + ANSWER_TOKENS * slot.round_trip
 
-    ranked, slowest = sorted(slots, key=seconds), float("inf")
-    for count in range(1, len(ranked) + 1):
-        if seconds(ranked[count - 1]) > _SLOW * slowest:
-            return
-        team = ranked[:count]
-        if order := next((o for o in (team, _roomiest_at_the_ends(team)) if _walk(job, o)), None):
-            if slowest == float("inf"):
-                slowest = seconds(team[-1])
-                yield _walk(job, _roomiest_at_the_ends(team))  # which may skip small, fast devices
+    def order_of(count: int) -> Sequence[Slot] | None:
+        orders = ranked[:count], _roomiest_at_the_ends(ranked[:count])
+        return next((order for order in orders if _walk(job, order)), None)
+
+    ranked = sorted(slots, key=seconds)
+    if not (fewest := next(filter(order_of, range(1, len(ranked) + 1)), None)):
+        return
+    yield _walk(job, _roomiest_at_the_ends(ranked[:fewest]))  # which may skip small, fast devices
+    most = bisect_right(ranked, _SLOW * seconds(ranked[fewest - 1]), key=seconds)
+    for order in filter(None, map(order_of, _team_sizes(fewest, most))):
+        yield from _loadings(job, order, [clock(slot) for slot in order])
+        if order[0].device != "cpu" and order[-1].device == "cpu":  # the head is better off
+            order = [*order[1:], order[0]]  # on the card, and the embedding costs a CPU nothing
             yield from _loadings(job, order, [clock(slot) for slot in order])
-            if order[0].device != "cpu" and order[-1].device == "cpu":  # the head is better off
-                order = [*order[1:], order[0]]  # on the card, and the embedding costs a CPU nothing
-                yield from _loadings(job, order, [clock(slot) for slot in order])
+
+
+def _team_sizes(count: int, most: int) -> Iterator[int]:
+    """One more device matters less to a large team, and planning holds up every stream."""
+    while count < most:
+        yield count
+        count += max(1, count // 6)
+    yield most
 
 
 def _loadings(
