@@ -85,6 +85,8 @@ class Cluster:
             raise CommandError(f"there is no node named {name!r}; the nodes are: {known}")
         others = {name for other in nodes if other is not node for name in other.names}
         own, before = [name for name in node.names if name not in others], dict(state.builds)
+        if not own:
+            raise CommandError(f"{name} cannot be told from its namesake until it has connected")
         for stale in own:
             state.builds.pop(stale, None)
         state.builds[own[-1]] = choice = Choice(build, time.time_ns())

@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from cake.net.address import Address
+from cake.net.discovery import INTERVAL
 from cake.net.link import Link, LinkError
 from cake.service.tasks import Changes
 from cake.wire.messages import (
@@ -105,6 +106,13 @@ class Node:
             await self.send(Reach(number, str(other.worker), self.ways_to(other)))
             await self.pongs.until(lambda: number in self.reached)
         return self.reached.pop(number, Reached(number, None, f"{self.name} did not answer"))
+
+    def has_restarted_as(self, advert: Advert, address: Address) -> bool:
+        """Whether this is a new process at its old place, and not a namesake that has moved in."""
+        if not (self.advert and self.advert.name == advert.name and address in self.heard):
+            return False
+        silent = trio.current_time() > self.heard_at + 1.5 * INTERVAL
+        return silent or not self.session or address == self.address
 
     def is_flapping(self, now: float) -> bool:
         return self.losses > 0 and now < self.stable_at

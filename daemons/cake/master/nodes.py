@@ -96,15 +96,9 @@ class Nodes:
     def hear(self, advert: Advert, host: str) -> None:
         address = Address(host, advert.port)
         same = [node for node in self.all if node.worker == advert.worker]
-        # A restarted worker is a new process at the old place.
-        same += [
-            n
-            for n in self.all
-            if n.state == "down"
-            and address in n.heard
-            and n.advert
-            and n.advert.name == advert.name
-        ]
+        same = same or [node for node in self.all if node.has_restarted_as(advert, address)]
+        if same and same[0].worker != advert.worker and same[0].session:
+            return  # either that session is about to break, or this advert is an old one
         node = same[0] if same else self._start(Node(advert.name, self._choices))
         node.worker, node.advert, node.heard_at = advert.worker, advert, trio.current_time()
         if address not in node.heard:
