@@ -96,7 +96,7 @@ class Run:
             result = await call(
                 cluster, line.url, line.body, background=True, observe=cluster.observe
             )
-            attempts += result.status == 503
+            attempts += result.status == 503 and not self._model().is_stuck
             if result.status not in (429, 503) or attempts == _ATTEMPTS:
                 return result
             await trio.sleep(0.5)
