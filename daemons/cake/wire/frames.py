@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from cake.wire import stages  # noqa: F401, which adds to Message's subclasses
 from cake.wire.messages import VERSION, Message
 
-MAX_FRAME = 64 << 20
+MAX_FRAME = 256 << 20  # enough to list every tensor of the largest checkpoint for one stage
 WORKER = bytes(16)
 PREAMBLE = struct.Struct(">4sH16s")
 _MAGIC = b"CAKE"
