@@ -91,7 +91,7 @@ class Soak:
             self.clients.check()
             for task in tasks:
                 assert not task.done() or task.result() is None
-            restarting = len(tasks) % 4 == 1 and not self.usage
+            restarting = len(tasks) % 9 == 1 and not self.usage
             fault, members = next(self.restarts if restarting else self.others)
             lasting, order = self.rng.choice(_LENGTHS), self.rng.sample(members, len(members))
             holders = self.cluster.holders()
