@@ -14,5 +14,5 @@ def notify(*lines: str) -> None:
 
 
 def watchdog_seconds() -> float:
-    """How often to report."""
-    return min(1.0, int(os.environ.get("WATCHDOG_USEC", 2_000_000)) / 2e6)
+    """The longest that systemd may be left without a report."""
+    return float(os.environ.get("WATCHDOG_USEC", "inf")) / 2e6

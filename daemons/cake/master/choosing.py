@@ -12,6 +12,7 @@ from cake.master.node import Node
 from cake.master.nodes import Nodes
 from cake.master.planner import Planner
 from cake.master.state import Where
+from cake.service.tasks import next_tick
 
 
 class Chooser:
@@ -34,7 +35,7 @@ class Chooser:
     async def better(self, planner: Planner, current: Plan) -> Plan:
         """Waits for as long as there is none."""
         while True:
-            await trio.sleep(1)
+            await trio.sleep_until(next_tick(1))
             now = trio.current_time()
             nodes = [n for n in self._trusted() if n.stable_at <= now or n.key in current.nodes]
             situation = [(node.key, node.session) for node in nodes], list(self._taken())

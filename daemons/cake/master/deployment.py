@@ -206,7 +206,7 @@ class Deployment:
                 return plan
         while True:
             # Before settling for less, hear again what is free, now that the old stages are gone.
-            await trio.sleep(1.2 * HEARTBEAT_SECONDS)
+            await trio.sleep(HEARTBEAT_SECONDS + 0.2)
             await planner.measure(self._nodes.up())
             try:
                 return self._plan_now(planner)

@@ -11,7 +11,7 @@ from cake.net.interfaces import interfaces
 from cake.service.logs import log
 from cake.wire.messages import Advert
 
-WAIT = 2.5 * discovery.INTERVAL  # long enough to hear every worker twice
+WAIT = 2.5 * discovery.INTERVAL  # long enough to hear every worker, and a free one twice
 
 
 class Search:

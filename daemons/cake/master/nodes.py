@@ -12,7 +12,7 @@ from cake.net.address import Address
 from cake.net.identity import Identity
 from cake.net.link import Link, LinkError, MismatchError, PeerError, dial, first_to_open
 from cake.service.logs import log
-from cake.service.tasks import Changes, background
+from cake.service.tasks import Changes, background, next_tick
 from cake.wire.messages import (
     HEARTBEAT_SECONDS,
     SILENCE_SECONDS,
@@ -207,4 +207,4 @@ class Nodes:
 async def _ping(link: Link) -> None:
     while True:
         await link.send(Ping())
-        await trio.sleep(HEARTBEAT_SECONDS)
+        await trio.sleep_until(next_tick(HEARTBEAT_SECONDS))

@@ -21,7 +21,7 @@ from cake.wire import frames
 from cake.wire.messages import Advert
 
 PORT = 10127
-INTERVAL = 1.0  # seconds between a worker's adverts
+INTERVAL = 1.0  # seconds between a worker's adverts, or twice that while it has a master
 _NONCE = 12
 
 

@@ -25,6 +25,11 @@ class Changes:
             await self.wait()
 
 
+def next_tick(seconds: float) -> float:
+    """A deadline within `seconds`. Tasks that repeat by it share their wake-ups."""
+    return (trio.current_time() // seconds + 1) * seconds
+
+
 @asynccontextmanager
 async def background() -> AsyncIterator[trio.Nursery]:
     """A nursery whose tasks end with the block, and whose first error is raised by itself."""

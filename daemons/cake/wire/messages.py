@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 VERSION = 1
-HEARTBEAT_SECONDS = 1
+HEARTBEAT_SECONDS = 2
 SILENCE_SECONDS = 6  # after which either end of a session gives the other up
 
 Count = Annotated[int, Field(ge=0)]

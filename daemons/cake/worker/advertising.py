@@ -10,6 +10,7 @@ from cake.net import discovery
 from cake.net.address import Address
 from cake.net.identity import Identity
 from cake.service.logs import log
+from cake.service.tasks import next_tick
 from cake.wire.messages import Advert, Report
 
 
@@ -21,10 +22,11 @@ class Advertiser:
         self._seal = discovery.Seal(identity)
         self.tried: dict[str, str | None] = {}  # each interface, and its error
 
-    async def run(self, report: Callable[[], Report]) -> None:
+    async def run(self, report: Callable[[], Report], told: Callable[[], Report | None]) -> None:
+        """`told` gives the last report to a master, while there is one and so no hurry."""
         system = f"{platform.system()} {platform.release()}"
         while True:
-            now = report()
+            now = told() or report()
             devices = tuple((d.id, d.memory, d.tflops, d.backend) for d in now.devices)
             advert = Advert(
                 self._worker, now.name, self._listener.port, devices, socket.gethostname(), system
@@ -33,4 +35,4 @@ class Advertiser:
             if tried != self.tried:
                 log.info("advertising", port=discovery.PORT, interfaces=tried)
             self.tried = tried
-            await trio.sleep(discovery.INTERVAL)
+            await trio.sleep_until(next_tick(discovery.INTERVAL * (2 if told() else 1)))

@@ -78,7 +78,7 @@ async def serve(settings: WorkerSettings, service: Service, owner: str | None = 
             if control:
                 nursery.start_soon(serve_control, control, common_commands(status, service.journal))
             if advertiser:
-                nursery.start_soon(advertiser.run, supervisor.report)
+                nursery.start_soon(advertiser.run, supervisor.report, lambda: supervisor.told)
             listeners = [accepting(listener)]
             nursery.start_soon(trio.serve_listeners, supervisor.serve, listeners)
             log.info("listening", name=settings.name, address=str(address))

@@ -17,8 +17,8 @@ from cake.host.cpus import Cpus
 from cake.net.link import Link, LinkError, PeerError
 from cake.service.children import child, describe_exit
 from cake.service.logs import Journal
-from cake.service.tasks import background
-from cake.wire.messages import SILENCE_SECONDS
+from cake.service.tasks import background, next_tick
+from cake.wire.messages import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from cake.wire.stages import Assign
 from cake.worker.shares import Holder, Shares
 
@@ -45,9 +45,9 @@ class StageProcess:
         stopped = 0
         with suppress(psutil.NoSuchProcess):
             while stopped < SILENCE_SECONDS:
-                await trio.sleep(1)
+                await trio.sleep_until(next_tick(HEARTBEAT_SECONDS))
                 frozen = psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
-                stopped = stopped + 1 if frozen else 0
+                stopped = stopped + HEARTBEAT_SECONDS if frozen else 0
             raise LinkError("the stage's process is frozen")
 
 

@@ -27,7 +27,7 @@ from cake.net.link import (
     greet,
 )
 from cake.service.logs import log
-from cake.service.tasks import race
+from cake.service.tasks import next_tick, race
 from cake.wire import frames
 from cake.wire.messages import (
     HEARTBEAT_SECONDS,
@@ -76,6 +76,7 @@ class Supervisor:
         self._node, self._offering, self._store = node, offering, store
         self._processes, self._nursery, self._stopping = processes, nursery, False
         self._session: Hello | None = None
+        self.told: Report | None = None  # the last report of this session
         self._assignments: dict[bytes, Assignment] = {}
         self._strangers: list[trio.CancelScope] = []
         self._changes = offering.changes
@@ -171,14 +172,14 @@ class Supervisor:
             return await race(partial(self._send_reports, link), partial(self._obey, link))
         finally:
             log.info("master gone", master=hello.master)
-            self._session = None
+            self._session = self.told = None
             self._changes.announce()
 
     async def _send_reports(self, link: Link) -> None:
         while True:
-            changed = self._changes.upcoming
-            await link.send(self.report())
-            with trio.move_on_after(HEARTBEAT_SECONDS):
+            changed, self.told = self._changes.upcoming, self.report()
+            await link.send(self.told)
+            with trio.move_on_at(next_tick(HEARTBEAT_SECONDS)):
                 await changed.wait()
 
     async def _obey(self, link: Link) -> None:

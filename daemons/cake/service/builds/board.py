@@ -6,6 +6,7 @@ but the choice, which the master also keeps.
 """
 
 import fcntl
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -17,11 +18,12 @@ from pydantic import TypeAdapter
 
 from cake.service.builds.choice import Entry
 from cake.service.files import write_atomically
-from cake.service.tasks import Changes
+from cake.service.tasks import Changes, next_tick
 from cake.wire.messages import Choice
 
 FORMAT = 1
 POLL_SECONDS = 0.5
+_QUIET_SECONDS, _QUIET_POLL_SECONDS = 30, 5  # a board left alone for so long is polled this slowly
 
 
 class Board:
@@ -83,7 +85,11 @@ class Board:
 
     async def pause(self) -> None:
         """Until something may have changed."""
-        with trio.move_on_after(POLL_SECONDS):
+        seconds = POLL_SECONDS
+        with suppress(OSError):
+            if time.time() > self.folder.stat().st_mtime + _QUIET_SECONDS:
+                seconds = _QUIET_POLL_SECONDS
+        with trio.move_on_at(next_tick(seconds)):
             await self._changes.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
