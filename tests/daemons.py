@@ -23,7 +23,7 @@ from cake.ctl.client import Client
 from cake.host.cpus import detect_cpus
 from cake.kernels.formats import DENSE_BITS, LAYOUTS
 from cake.net.identity import new_key
-from cake.service.control import CommandError
+from cake.service.errors import CommandError
 
 BIN = Path(sys.executable).parent
 SPEEDS = "speeds-v1.json"

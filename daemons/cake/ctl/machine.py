@@ -3,11 +3,8 @@
 It sends nothing on the network: discovery is checked by listening.
 """
 
-import json
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,14 +14,17 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from cake.ctl import findings
 from cake.ctl.findings import Finding
+from cake.host.builds import own_build
 from cake.host.cgroups import free_in_cgroup
 from cake.host.folders import state_folder
 from cake.net import discovery
 from cake.net.address import Address, ListenError, listen
 from cake.net.identity import Identity, stretch
 from cake.net.interfaces import interfaces
+from cake.service.builds.probe import probe
+from cake.service.builds.verdict import describe
 from cake.service.secrets import HOW_TO_MAKE_A_KEY, read_cluster_key
-from cake.service.settings import MasterSettings, Settings, UsageError, WorkerSettings
+from cake.service.settings import MasterSettings, Settings, UsageError, WorkerSettings, bare
 from cake.wire.messages import Advert
 
 _HERE = "this machine"
@@ -32,7 +32,7 @@ _HERE = "this machine"
 
 def examine() -> Iterator[Finding]:
     """As a master, unless CAKE_ROLE says worker."""
-    kind = WorkerSettings if os.environ.get("CAKE_ROLE") == "worker" else MasterSettings
+    kind = WorkerSettings if bare(os.environ.get("CAKE_ROLE", "")) == "worker" else MasterSettings
     try:
         settings = kind.load([], os.environ)
     except UsageError as error:
@@ -53,15 +53,9 @@ def _cards(settings: Settings) -> Iterator[Finding]:
     if settings.device == "cpu":
         yield Finding("driver", "--device cpu needs no driver and no probe")
         return
-    command = [sys.executable, "-P", "-m", "cake.node.probe", "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    try:
-        report = json.loads(result.stdout)
-    except ValueError:
-        cause = (result.stderr.strip().splitlines() or [f"exit status {result.returncode}"])[-1]
-        yield Finding("probe", f"the probe did not run: {cause}", "install cake again")
-    else:
-        yield from findings.builds(_HERE, report["driver"], report["probes"])
+    found = trio.run(probe, build := own_build())
+    line = {"build": build, "passed": bool(found.good), "text": describe(found)}
+    yield from findings.builds(_HERE, found.driver, [line] if found.present else [])
 
 
 def _folder(folder: Path, setting: str) -> Finding:

@@ -36,10 +36,9 @@ def _with_model_options(command: Callable[..., None]) -> Callable[..., None]:
         option = typer.Option(
             None, _flag(name), metavar=field.title, help=f"{text[:1].upper()}{text[1:]}."
         )
-        kind = bool if field.annotation is bool else str
         parameters.append(
             inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None
+                name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=str | None
             )
         )
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

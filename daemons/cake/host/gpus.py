@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def survey() -> Survey:
         return Survey(present=True, error=str(error))
     if not gpus:
         return Survey(_on_the_bus(), driver)
-    visible = tuple(filter(_visible, gpus))  # a user who hides every card means it
+    visible = tuple(filter(None, gpus))  # a user who hides every card means it
     return Survey(bool(visible), driver, visible)
 
 
@@ -52,24 +53,29 @@ def read(uuid: str) -> Reading:
     except pynvml.NVMLError:
         return Reading(0)  # a card that has stopped answering can hold nothing
     use = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    heat = _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
+    # Old drivers lack the first of these, and CUDA 14's will lack the second.
+    gauges = pynvml.nvmlDeviceGetTemperatureV, pynvml.nvmlDeviceGetTemperature
+    heat = next(filter(None, (_ask(g, handle, pynvml.NVML_TEMPERATURE_GPU) for g in gauges)), None)
     return Reading(int(memory.free), int(memory.total), use and use.gpu / 100, heat)
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    with suppress(pynvml.NVMLError):
+    with suppress(pynvml.NVMLError, UnicodeDecodeError):  # driver 555 garbles names under WSL
         return query(*arguments)
 
 
-def _gpu(index: int) -> Gpu:
-    if (handle := _ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is None:
-        return Gpu(index, "", "NVIDIA card")
-    return Gpu(
-        index,
-        _ask(pynvml.nvmlDeviceGetUUID, handle) or "",
-        _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA card",
-        _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-    )
+def _gpu(index: int) -> Gpu | None:
+    """None if it is hidden. Of a card that MIG has split, a process can use only one slice."""
+    if (card := _ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is None:
+        return Gpu(index, "", "NVIDIA card") if _visible(index) else None
+    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+    slices = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place) for place in places)
+    for part in [handle for handle in slices if handle is not None] or [card]:
+        uuid, whole = (_ask(pynvml.nvmlDeviceGetUUID, handle) or "" for handle in (part, card))
+        if _visible(index, uuid, whole):
+            name = _ask(pynvml.nvmlDeviceGetName, part) or "NVIDIA card"
+            return Gpu(index, uuid, name, _ask(pynvml.nvmlDeviceGetCudaComputeCapability, card))
+    return None
 
 
 def _on_the_bus() -> bool:
@@ -81,14 +87,13 @@ def _on_the_bus() -> bool:
     )
 
 
-def _visible(gpu: Gpu) -> bool:
-    """NVML ignores CUDA_VISIBLE_DEVICES."""
+def _visible(index: int, *uuids: str) -> bool:
+    """NVML ignores CUDA_VISIBLE_DEVICES. CUDA reads it up to the first negative number."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return True
-    names = [name.strip() for name in listed.split(",")]
-    return any(
-        n == str(gpu.index) or (n.startswith("GPU-") and gpu.uuid.startswith(n)) for n in names
-    )
+    names = list(takewhile(lambda name: name[:1] != "-", map(str.strip, listed.split(","))))
+    starts = tuple(name for name in names if name.startswith(("GPU-", "MIG-")))
+    return str(index) in names or any(uuid.startswith(starts) for uuid in uuids)
 
 
 if __name__ == "__main__":

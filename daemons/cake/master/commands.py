@@ -19,7 +19,8 @@ from cake.master.cpus import refuse_impossible
 from cake.master.deployment import Deployment
 from cake.master.node import Node
 from cake.master.state import Wanted
-from cake.service.control import CALLER, CommandError, Handler, Send
+from cake.service.control import CALLER, Handler, Send
+from cake.service.errors import CommandError
 from cake.service.logs import log
 from cake.service.tasks import background
 

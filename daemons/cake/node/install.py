@@ -20,6 +20,8 @@ from cake.host.builds import BUILDS, TORCH, title
 from cake.service.builds.findings import Fault
 from cake.service.children import inherited
 
+_PIP = "-P -m pip install --no-cache-dir --no-input --disable-pip-version-check --only-binary=:all:"
+
 
 class Overlay:
     def __init__(self, state: Path, build: str, index: str) -> None:
@@ -58,24 +60,8 @@ class Overlay:
     async def _fetch(self, tell: Callable[[str], None]) -> str | None:
         """Returns pip's last error, if it fails."""
         wheel = f"torch=={TORCH}+{BUILDS[self._build].index}"
-        options = [
-            "--no-cache-dir",
-            "--no-input",
-            "--disable-pip-version-check",
-            "--only-binary=:all:",
-        ]
         pip = await trio.lowlevel.open_process(
-            [
-                self.python,
-                "-P",
-                "-m",
-                "pip",
-                "install",
-                *options,
-                "--index-url",
-                self._index,
-                wheel,
-            ],
+            [self.python, *_PIP.split(), f"--index-url={self._index}", wheel],
             env=inherited() | {"TMPDIR": str(self._folder)},  # /tmp may be small, or in memory
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

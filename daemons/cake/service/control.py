@@ -14,7 +14,7 @@ import trio
 
 from cake.net.address import ListenError, accepting
 from cake.net.link import Link, LinkError
-from cake.service.errors import CommandError as CommandError
+from cake.service.errors import CommandError
 from cake.service.logs import Journal, log
 from cake.service.tasks import race
 from cake.wire.messages import Command, Failure, Ready, Reply
@@ -22,18 +22,7 @@ from cake.wire.messages import Command, Failure, Ready, Reply
 Send = Callable[[Any], Awaitable[None]]
 Handler = Callable[[dict[str, Any], Send], Awaitable[None]]
 
-
 CALLER = ContextVar[str]("caller")  # who gave the command that is running
-
-
-def connect(path: Path) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.connect(str(path))
-    except OSError:
-        connection.close()
-        raise
-    return connection
 
 
 @contextmanager
@@ -60,7 +49,8 @@ def _clear(path: Path) -> None:
     """Remove the socket of a daemon that died, and nothing else."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_socket():
-        with suppress(ConnectionRefusedError), connect(path):
+        with suppress(ConnectionRefusedError), socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(path))
             raise OSError("another daemon is using it")
         path.unlink()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import trio
 
 from cake.host.builds import title
-from cake.host.cards import Survey
+from cake.host.cards import Gpu, Survey
 from cake.service.builds import probe as probing
 from cake.service.builds.board import Board
 from cake.service.builds.choice import Decision, decide, ranked
@@ -40,7 +40,7 @@ class Contender:
             unknown = self.use_cards and own.serving and not own.probe
             awaited = unknown or self.decision().awaited == self.build
             if awaited or (now > due and self._may_recover()):
-                await self.probe()
+                await self._probe()
                 # Asking the driver costs little, unlike a trial.
                 steady = awaited or (self._found().has("machine", "lost") and self._found().fault)
                 pause = RETRY_SECONDS if steady else min(2 * pause, _MOST_RETRY_SECONDS)
@@ -76,15 +76,17 @@ class Contender:
             return found.is_blameless and order[place].serving
         return found.is_blameless or not any(probe.good for probe in probes)
 
-    async def probe(self) -> Probe:
+    async def _probe(self) -> None:
         serial, survey = self.board.choice().serial, await self._survey()
-        found = Probe(survey.present, survey.driver, fault=machine_fault(survey))
-        if not found.fault and not self.board.own(self.build).installed:
-            found = replace(found, fault=await self._fetch(survey))
-        if not found.fault:
-            found = replace(found, cards=await self._try_cards(survey))
+        lacking = survey.gpus and not self.board.own(self.build).installed
+        if lacking and (fault := await self._fetch(survey)):
+            found = Probe(survey.present, survey.driver, fault=fault)
+        else:
+            known = self._in_use() or self._interrupted
+            found = await probing.probe(self.build, survey, self.python, known, self._trying)
+        if found.cards:
+            self._interrupted = ()
         self._publish(found, serial=serial)
-        return found
 
     async def _fetch(self, survey: Survey) -> Fault | None:
         assert self.install
@@ -95,14 +97,9 @@ class Contender:
         self.board.update(self.build, installed=not fault)
         return fault
 
-    async def _try_cards(self, survey: Survey) -> tuple[Card, ...]:
-        cards = {card.gpu: card for card in self._in_use() or self._interrupted}
-        self._interrupted = ()
-        for gpu in (gpu for gpu in survey.gpus if gpu not in cards):
-            doing = f"probing the {title(self.build)} build on cuda:{gpu.index}"
-            self.board.update(self.build, doing=doing)
-            cards[gpu] = await probing.try_card(self.python, self.build, survey.driver, gpu)
-        return tuple(cards[gpu] for gpu in survey.gpus)
+    def _trying(self, gpu: Gpu) -> None:
+        doing = f"probing the {title(self.build)} build on cuda:{gpu.index}"
+        self.board.update(self.build, doing=doing)
 
     def _publish(self, found: Probe, **changes: int) -> None:
         if found != self.board.own(self.build).probe and found.present:

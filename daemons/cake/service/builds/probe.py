@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import trio
 from pydantic import TypeAdapter
 
 from cake.host.cards import Gpu, Survey
-from cake.service.builds.findings import HUNG, Card, Fault, diagnose
+from cake.service.builds.findings import HUNG, Card, Fault, Probe, diagnose, machine_fault
 from cake.service.children import describe_exit, inherited
 
 SECONDS = 180  # a first import of torch from a slow disk is most of it
@@ -22,9 +22,23 @@ async def survey() -> Survey:
     return TypeAdapter(Survey).validate_json(output)
 
 
-async def try_card(python: str, build: str, driver: str | None, gpu: Gpu) -> Card:
-    """`python` is the interpreter that has the build."""
+async def probe(
+    build: str,
+    machine: Survey | None = None,
+    python: str = sys.executable,
+    known: Sequence[Card] = (),
+    trying: Callable[[Gpu], None] = lambda gpu: None,
+) -> Probe:
+    """`python` is the interpreter that has the build. The `known` cards are not tried again."""
+    machine, cards = machine or await survey(), {card.gpu: card for card in known}
+    for gpu in (gpu for gpu in machine.gpus if gpu not in cards):
+        trying(gpu)
+        cards[gpu] = await _try_card(python, build, machine.driver, gpu)
+    found = tuple(cards[gpu] for gpu in machine.gpus)
+    return Probe(machine.present, machine.driver, found, machine_fault(machine))
 
+
+async def _try_card(python: str, build: str, driver: str | None, gpu: Gpu) -> Card:
     async def trial(name: str) -> Fault | None:
         only = {"CUDA_VISIBLE_DEVICES": gpu.uuid, "TORCH_DISABLE_NATIVE_JIT": "1"}
         failure, _ = await _run(python, [f"cake.worker.trials.{name}"], only, SECONDS)
