@@ -20,6 +20,7 @@ install_settings() (
     [ -f "/etc/cake/$role.env" ] ||
         echo "# Options for cake-$role, one CAKE_SOME_OPTION=value a line." >"/etc/cake/$role.env"
     [ -z "${MODEL:-}" ] || save "/etc/cake/$role.env" CAKE_MODEL "$MODEL"
+    "$top/systemd/check-options.sh" "/etc/cake/$role.env"
 )
 
 if [ "$role" = compose ]; then
@@ -33,6 +34,7 @@ else
     # The CPU's torch is small. Where there is a card, cake-node fetches the build that suits it.
     "$top/scripts/install-python.sh" /opt/cake torch
     "$top/scripts/install-python.sh" /opt/cake cake
+    install "$top/systemd/check-options.sh" /opt/cake/bin/
     ln -sf /opt/cake/bin/cakectl /usr/local/bin/cakectl
 fi
 

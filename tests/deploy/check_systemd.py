@@ -85,7 +85,7 @@ def test_install_readiness_a_watchdog_restart_and_a_clean_stop(system):
         printf '[Service]\\nWatchdogSec=20\\n' >/etc/systemd/system/cake-worker.service.d/test.conf
         printf 'CAKE_%s\\n' NO_DISCOVERY=1 WORKERS=127.0.0.1:10128 STRATEGY=proportional \\
             >/etc/cake/master.env
-        printf 'CAKE_%s\\n' NO_DISCOVERY=1 NAME=worker PIN=1 >/etc/cake/worker.env
+        printf 'CAKE_%s\\r\\n' NO_DISCOVERY=1 'NAME="worker"' PIN=1 >/etc/cake/worker.env
     """)
     system.run(f"MODEL=/srv/smol {install} master")
     assert json.loads(system.run("cakectl status --json"))["role"] == "master"  # ready means ready
@@ -116,6 +116,11 @@ def test_install_readiness_a_watchdog_restart_and_a_clean_stop(system):
             "0",
         )
     assert not system.run("find /proc -maxdepth 1 -user cake", check=False)
+
+    system.run("echo export CAKE_DEVICE=cpu >>/etc/cake/worker.env")
+    assert system.run("systemctl start cake-worker || echo refused") == "refused"
+    system.run("systemctl stop cake-worker")
+    eventually(lambda: "worker.env, line 4: write NAME=value" in system.journal())
 
 
 def test_the_compose_unit_starts_and_stops_the_stack_in_its_checkout(system):

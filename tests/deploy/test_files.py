@@ -85,3 +85,24 @@ def test_make_node_takes_a_key_and_an_env_file_as_windows_saves_them(make_node, 
         "HF_TOKEN": "kept",
         "CAKE_RUNTIME": "runc",
     }
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (
+            "\ufeff# Options\r\n\r\nCAKE_NAME = 'a #1'\r\n; old\nCAKE_MODEL=\"/my cäke\"".encode(),
+            "",
+        ),
+        ("\ufeffCAKE_API_KEY=secret\n".encode(), "line 1: save the file without a byte order mark"),
+        ("CAKE_API_KEY=secret\n".encode("utf-16"), "line 1: save the file as UTF-8"),
+        (b"CAKE_PIN=1\nexport CAKE_API_KEY=secret\n", "line 2: write NAME=value"),
+        (b"CAKE_API_KEY: secret\n", "line 1: write NAME=value"),
+        (b"CAKE_API_KEY='secret'  # new\n", "line 1: give the comment a line of its own"),
+    ],
+)
+def test_a_unit_refuses_options_that_systemd_would_drop_or_misread(content, complaint, tmp_path):
+    (file := tmp_path / "master.env").write_bytes(content)
+    done = subprocess.run([TOP / "systemd/check-options.sh", file], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == ((2, 1) if complaint else (0, 0))
+    assert complaint in done.stderr and "secret" not in done.stderr
