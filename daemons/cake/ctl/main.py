@@ -74,10 +74,7 @@ def choose_daemon(
     context.obj = socket
 
 
-def main() -> None:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a prompt or an answer may not suit the locale
+def application() -> typer.Typer:
     app = typer.Typer(
         cls=_Commands,
         no_args_is_help=True,
@@ -86,7 +83,14 @@ def main() -> None:
         context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     )
     app.callback(help=_help(choose_daemon))(choose_daemon)
+    return app
+
+
+def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a prompt or an answer may not suit the locale
     try:
-        app()
+        application()()
     except (CommandError, OSError) as error:
         sys.exit(f"cakectl: {printable(error)}")
