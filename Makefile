@@ -6,7 +6,7 @@ BIN := .venv/bin
 TORCH_NEEDS := networkx setuptools sympy
 INSTALLED := .venv/installed
 
-.PHONY: install run node test test-compose test-systemd lint gpu-check bench lock
+.PHONY: install run node test test-compose test-systemd soak lint gpu-check bench lock
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ test: install
 
 test-compose test-systemd: test-%: install
 	$(BIN)/pytest -rs tests/deploy/check_$*.py $(PYTEST_ARGS)
+
+soak: install
+	$(BIN)/python -m tests.soak $(SOAK_ARGS)
 
 lint: install
 	$(BIN)/ruff check .
