@@ -1,79 +1,68 @@
-"""Runs every set-up in turn, several times over, and prints the medians and their ratios."""
+"""The table of cake against llama.cpp. It exits with 1 if a target is missed."""
 
 import argparse
-import json
 import sys
-from collections import defaultdict
+import time
 from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
 
-from benchmarks import extras
-from benchmarks.peer import Peer, download
-from benchmarks.servers import cake_setups, peer_setups
-from benchmarks.workloads import Workloads
+from benchmarks.bench import LARGE, Bench, common_options
+from benchmarks.race import race
+from benchmarks.results import Results, Row
+from benchmarks.servers import Machines
 from cake.host.cpus import detect_cpus
 
-Rates = dict[tuple[int, str], dict[str, list[float]]]  # by (nodes, workload), then by set-up
+# Times llama.cpp's speed, for quantised weights and for BF16.
+_TARGETS = {
+    1: {"decode": (1.1, 1.1), "prefill": (2.5, 1.8), "clients": (2.5, 1.8), "edit": (2, 2)},
+    2: {"decode": (1.2, 1.1), "prefill": (2.5, 2), "clients": (4, 2.5), "edit": (2, 2)},
+}
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("make bench BENCH_ARGS=")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--kinds", nargs="+", default=["Q4_K_M"], help="such as Q4_K_M Q8_0 BF16")
-    parser.add_argument("--workloads", nargs="+", default=["decode", "prefill", "clients", "edit"])
-    parser.add_argument("--nodes", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--no-peer", action="store_true", help="time cake alone")
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/cake-bench")
+    parser, workloads = common_options(__doc__), [*_TARGETS[1]]
+    parser.prog = "make bench BENCH_ARGS="
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--output", type=Path, help="the JSON file, by default in the folder")
+    parser.set_defaults(kinds=["Q4_K_M", "Q8_0", "BF16"])
     return parser.parse_args()
 
 
-def _measure(options: argparse.Namespace, peer: Peer, kind: str) -> tuple[Rates, list[str]]:
-    folder, model = download(options.model), peer.gguf(options.model, kind)
-    layers = json.loads((folder / "config.json").read_bytes())["num_hidden_layers"]
-    setups = cake_setups(model) + ([] if options.no_peer else peer_setups(peer, model, layers))
-    workloads, notes = Workloads(folder), list[str]()
-    rates: Rates = defaultdict(lambda: defaultdict(list))
-    with TemporaryDirectory(dir=options.folder) as work:
-        for run in range(options.runs):
-            for setup in sorted(
-                (s for s in setups if s.nodes in options.nodes), key=lambda s: s.nodes
-            ):
-                with setup.running(Path(work)) as server:
-                    workloads.warm_up(server.url)
-                    for name in options.workloads:
-                        rate = workloads.all[name](server.url, run)
-                        rates[setup.nodes, name][setup.name].append(rate)
-                        print(kind, setup.nodes, setup.name, name, f"{rate:.1f}", file=sys.stderr)
-                    if setup.name == "cake" and run == 0:
-                        if setup.nodes > 1:
-                            notes += [*extras.cold_start(server), *extras.memory(server)]
-                        notes += extras.prediction(server, workloads)
-    return rates, notes
+def _target(bench: Bench, machines: Machines, workload: str) -> float:
+    """With any other model or CPU, it is to be no slower."""
+    if bench.model != LARGE or machines.avx2:
+        return 1
+    return _TARGETS[machines.nodes][workload][bench.kind in ("BF16", "F16")]
 
 
-def _report(kind: str, rates: Rates, notes: list[str]) -> None:
-    print(f"\n{kind}, tokens/s\n")
-    print("| Nodes | Workload | cake | llama.cpp | Ratio | llama.cpp's best set-up |")
-    print("|---|---|---|---|---|---|")
-    for (nodes, workload), by_setup in rates.items():
-        medians = {name: median(values) for name, values in by_setup.items()}
-        ours, theirs = medians.pop("cake"), "| |"
-        if medians:
-            best = max(medians, key=medians.__getitem__)
-            theirs = f"{medians[best]:.1f} | {ours / medians[best]:.2f}x | {best}"
-        print(f"| {nodes} | {workload} | {ours:.1f} | {theirs} |")
-    print("", *notes, sep="\n", flush=True)
+def _measure(bench: Bench, machines: Machines, results: Results, output: Path) -> None:
+    with bench.serving(bench.cake(machines)) as server:
+        place = f"{bench.kind}, {machines.nodes} node(s)"
+        if (stages := len(server.model()["stages"])) != machines.nodes:
+            results.notes.append(f"{place}: cake chose {stages} stage(s)")
+        for name in bench.options.workloads:
+            # Decoding is short, and follows the machine's memory bandwidth from second to second.
+            runs = 2 * bench.runs + 1 if name == "decode" else bench.runs
+            result = race(bench, machines, server, bench.workloads.all[name], runs)
+            row = bench.kind, machines.nodes, name, _target(bench, machines, name)
+            results.rows.append(Row(result.cake, result.best, result.peers, *row))
+            results.save(output)
+            print(f"{place}, {name}: {result.ratio:.2f}x", file=sys.stderr)
 
 
 def main() -> None:
     options = _options()
-    peer = Peer(options.folder)
-    peer.build()
-    print(f"{options.model} on {detect_cpus().name}, median of {options.runs} interleaved runs")
+    output = options.output or options.folder / time.strftime("results-%Y%m%d-%H%M%S.json")
+    limit = ", AVX2 only" if options.cpu == "avx2" else ""
+    results = Results(f"{Path(options.model).name} on two cores of {detect_cpus().name}{limit}")
+    if options.cake:
+        results.title += f", cake with {' '.join(options.cake)}"
+    print(f"results go to {output}", file=sys.stderr)
     for kind in options.kinds:
-        _report(kind, *_measure(options, peer, kind))
+        bench = Bench(options, kind)
+        for machines in bench.machines:
+            _measure(bench, machines, results, output)
+    print(results.table())
+    sys.exit(not all(row.met for row in results.rows))
 
 
 if __name__ == "__main__":

@@ -1,32 +1,22 @@
-"""What the path from a request to a step costs. Run `python -m benchmarks.engine [CHECK...]`.
+"""Checks of cake alone. Run `python -m benchmarks.engine [CHECK...]`."""
 
-steps     the time of a step apart from the model, taken with a model that has next to no weights
-sampling  choosing one token from 151,936
-grammar   decoding with a JSON Schema against decoding without
-drafts    prose with no drafts, with lookups, with a draft model and with a useless one
-fairness  a stream's tokens while a 4,000-token prompt arrives
-"""
-
-import argparse
-import json
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import httpx
 import numpy as np
-import psutil
 
-from benchmarks.peer import Peer, download
-from benchmarks.servers import Server, cake_setups
-from benchmarks.workloads import Workloads
+from benchmarks import extras
+from benchmarks.bench import SMALL, Bench, common_options, compared, run_checks
+from benchmarks.peer import download
+from benchmarks.servers import Server
+from benchmarks.workloads import essay_task
 from cake.host.heap import reuse_large_buffers
 from cake.model.sampling import describe, sample
 from cake.wire.stages import Sampling
@@ -38,155 +28,196 @@ _PEOPLE = {
     "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
 }
 _PEOPLE_FORMAT = {"type": "json_schema", "json_schema": {"name": "people", "schema": _PEOPLE}}
+_IDLE_SECONDS = 15
 
 
-def _arrivals(url: str, path: str, body: dict[str, Any], times: list[float]) -> int:
-    """Notes in `times` when each event comes, and returns the number of tokens."""
-    body = body | {"model": "model", "stream": True, "stream_options": {"include_usage": True}}
-    with httpx.stream("POST", url + path, json=body, timeout=600) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {") and '"role"' not in line:
-                times.append(time.perf_counter())
-                last = line
-    return int(json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"])
+def _servers(
+    bench: Bench, *options: object, model: Path | None = None
+) -> Iterator[tuple[str, Server]]:
+    for machines in bench.machines:
+        with bench.serving(bench.cake(machines, *options, model=model)) as server:
+            bench.settle()
+            yield f"{machines.nodes} node(s)", server
 
 
-class Checks:
-    def __init__(self, options: argparse.Namespace, work: Path) -> None:
-        self._options, self._work, self._peer = options, work, Peer(options.folder)
-        self._workloads = Workloads(download(options.model))
+@contextmanager
+def _random_model(bench: Bench) -> Iterator[Path]:
+    import transformers
 
-    def _servers(self, *options: object, model: Path | None = None) -> Iterator[tuple[int, Server]]:
-        model = model or self._peer.gguf(self._options.model, self._options.kind)
-        for setup in cake_setups(model, *options):
-            if setup.nodes in self._options.nodes:
-                with setup.running(self._work) as server:
-                    self._workloads.warm_up(server.url)
-                    yield setup.nodes, server
-
-    def _random_model(self) -> Path:
-        import transformers
-
-        sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-        config = transformers.LlamaConfig(vocab_size=49152, num_attention_heads=1, **sizes)
-        model, folder = transformers.LlamaForCausalLM(config), self._work / "random"
-        model.bfloat16().save_pretrained(folder)
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=49152, num_attention_heads=1, **sizes)
+    with bench.scratch() as folder:
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
         for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(download(self._options.model) / name, folder / name)
-        return folder
+            shutil.copyfile(download(bench.model) / name, folder / name)
+        yield folder
 
-    def steps(self) -> Iterator[str]:
-        options, tokens = ("--strategy=proportional", "--cpus=1"), 1500
-        for nodes, server in self._servers(*options, model=self._random_model()):
-            family = [psutil.Process(process.pid) for process in server.processes]
-            family += [child for process in family for child in process.children(recursive=True)]
-            before = [sum(process.cpu_times()[:2]) for process in family]
-            steps = server.status("master")["models"][0]["totals"]["steps"]
-            timing = self._workloads.complete(server.url, [5], tokens)
-            steps = server.status("master")["models"][0]["totals"]["steps"] - steps
-            used = [sum(p.cpu_times()[:2]) - then for p, then in zip(family, before, strict=True)]
-            master, wall = used[len(server.processes) - 1], timing.last - timing.first
-            each = (1e3 * seconds / steps for seconds in (wall, master, sum(used) - master))
-            figures = (
-                "{:.2f} ms a step, with CPU time of {:.2f} in the master and {:.2f} in workers"
-            )
-            yield f"{nodes} node(s): {figures.format(*each)} (target for one node: 1 ms)"
 
-    def sampling(self) -> Iterator[str]:
-        reuse_large_buffers()  # as a stage does
-        rng = np.random.default_rng(0)
-        logits = rng.normal(0, 2.5, 151_936).astype(np.float32)
-        logits[:8] += np.linspace(18, 14, 8)
-        seen = (rng.zipf(1.3, 4000) % len(logits)).astype(np.int32)
-        for name, settings in {
-            "greedy": Sampling(0),
-            "temperature alone": Sampling(1),
-            "top-p": Sampling(1, 0, 0.95),
-            "top-p and penalties after 4,000 tokens": Sampling(1, 0, 0.95, 0, 1.1, 0.5, 0.5),
-            "top-k too": Sampling(0.7, 20, 0.8, 0, 1.1, 0.5, 0.5),
-        }.items():
-            began, history = time.process_time(), seen if settings.penalizes else seen[:0]
-            for position in range(200):
-                sample(logits.copy(), describe(0, settings, position, history, 3000))
-            yield f"{name}: {(time.process_time() - began) / 200 * 1e3:.2f} ms"
+def steps(bench: Bench) -> Iterator[str]:
+    """The time of a step of a model with next to no weights. The target for one node is 1 ms."""
+    with _random_model(bench) as model:
+        for place, server in _servers(bench, "--strategy=proportional", "--cpus=1", model=model):
+            before, count = server.cpu_seconds(), server.model()["totals"]["steps"]
+            timing = bench.workloads.complete(server.url, [5], 1500)
+            count = server.model()["totals"]["steps"] - count
+            *workers, master = (b - a for a, b in zip(before, server.cpu_seconds(), strict=True))
+            each = (1e3 * s / count for s in (timing.last - timing.first, master + sum(workers)))
+            yield "{}: {:.2f} ms a step, with {:.2f} ms of CPU time".format(place, *each)
 
-    def _chat_rate(self, url: str, clients: int, extra: dict[str, Any]) -> float:
-        def ask(client: int) -> float:
-            task = f"List {100 + client} scientists in JSON, with name, born and about for each."
-            body = {"messages": [{"role": "user", "content": task}], "temperature": 0} | extra
-            body |= {"max_tokens": self._options.tokens}
-            tokens = _arrivals(url, "/v1/chat/completions", body, times := list[float]())
-            return (tokens - 1) / (times[-1] - times[0])
 
+def sampling(bench: Bench) -> Iterator[str]:
+    """Choosing one token from 151,936."""
+    reuse_large_buffers()  # as a stage does
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2.5, 151_936).astype(np.float32)
+    logits[:8] += np.linspace(18, 14, 8)
+    seen = (rng.zipf(1.3, 4000) % len(logits)).astype(np.int32)
+    for name, settings in {
+        "greedy": Sampling(0),
+        "temperature alone": Sampling(1),
+        "top-p": Sampling(1, 0, 0.95),
+        "top-p and penalties after 4,000 tokens": Sampling(1, 0, 0.95, 0, 1.1, 0.5, 0.5),
+        "top-k too": Sampling(0.7, 20, 0.8, 0, 1.1, 0.5, 0.5),
+    }.items():
+        began, history = time.process_time(), seen if settings.penalizes else seen[:0]
+        for position in range(200):
+            sample(logits.copy(), describe(0, settings, position, history, 3000))
+        yield f"{name}: {(time.process_time() - began) / 200 * 1e3:.2f} ms"
+
+
+def requests(bench: Bench) -> Iterator[str]:
+    """Chat, unstreamed and sampled requests against a greedy streamed completion, in tokens/s."""
+    tokens = bench.options.tokens
+
+    def rate(url: str, chat: bool, more: dict[str, Any], run: int) -> float:
+        turns = [{"role": "user", "content": essay_task(run)}]
+        body = {"messages": turns} if chat else {"prompt": bench.workloads.essay(run)}
+        timing = bench.workloads.ask(url, body | {"max_tokens": tokens, "ignore_eos": True} | more)
+        return timing.tokens / (timing.last - timing.sent)
+
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "presence_penalty": 0.5}
+    kinds: dict[str, tuple[bool, dict[str, Any]]] = {
+        "chat": (True, {}),
+        "unstreamed": (False, {"stream": False}),
+        "plain": (False, {}),
+        "top-p and penalties": (False, {"temperature": 1, "top_p": 0.95} | penalties),
+    }
+    for place, server in _servers(bench, "--draft=off"):
+        ways = {name: partial(rate, server.url, *kind) for name, kind in kinds.items()}
+        rates = bench.alternate(ways, 3 * bench.runs)
+        plain = rates.pop("plain")
+        yield from (f"{place}, {name}: {compared(rates[name], plain)}" for name in rates)
+
+
+def grammar(bench: Bench) -> Iterator[str]:
+    """Decoding with a JSON Schema against decoding without. The target is 0.9x."""
+
+    def one(url: str, more: dict[str, Any], client: int) -> float:
+        task = f"List {100 + client} scientists in JSON, with name, born and about for each."
+        body = {"messages": [{"role": "user", "content": task}], "max_tokens": bench.options.tokens}
+        return bench.workloads.ask(url, body | more).after_first
+
+    def rate(url: str, more: dict[str, Any], clients: int, run: int) -> float:
         with ThreadPoolExecutor(clients) as pool:
-            return sum(pool.map(ask, range(clients)))
+            return sum(pool.map(partial(one, url, more), range(clients)))
 
-    def grammar(self) -> Iterator[str]:
-        both: tuple[dict[str, Any], ...] = {"ignore_eos": True}, {"response_format": _PEOPLE_FORMAT}
-        for nodes, server in self._servers("--draft=off"):
-            for clients in (1, 8):
-                runs = [
-                    [self._chat_rate(server.url, clients, extra) for extra in both]
-                    for _ in range(self._options.runs)
-                ]
-                free, bound = map(median, zip(*runs, strict=True))
-                figures = f"{free:.1f} tokens/s free, {bound:.1f} bound ({bound / free - 1:+.1%})"
-                yield f"{nodes} node(s), {clients} client(s): {figures} (target: -10%)"
-
-    def drafts(self) -> Iterator[str]:
-        """A model with random weights stands for a draft model that is never right."""
-        small = self._peer.gguf(self._options.draft, "Q8_0")
-        choices = {"off": "off", "ngram": "ngram", "model": small, "useless": self._random_model()}
-        rates: dict[tuple[int, str], list[float]] = defaultdict(list)
-        for run in range(self._options.runs):
-            prompt = self._workloads.excerpt(f"drafts {run}", 48)
-            for name, draft in choices.items():
-                for nodes, server in self._servers(f"--draft={draft}"):
-                    timing = self._workloads.complete(server.url, prompt, self._options.tokens)
-                    rates[nodes, name].append(timing.after_first)
-        for (nodes, name), values in sorted(rates.items()):
-            ratio = median(values) / median(rates[nodes, "off"])
-            yield f"{nodes} node(s), prose, {name}: {median(values):.1f} tokens/s ({ratio:.2f}x)"
-
-    def fairness(self) -> Iterator[str]:
-        for nodes, server in self._servers("--draft=off"):
-            body, times = {"prompt": "Once", "max_tokens": 300, "ignore_eos": True}, list[float]()
-            with ThreadPoolExecutor(1) as pool:
-                stream = pool.submit(_arrivals, server.url, "/v1/completions", body, times)
-                server.wait(lambda: len(times) > 3)  # noqa: B023
-                long = self._workloads.excerpt("fairness", self._options.long)
-                timing = self._workloads.complete(server.url, long, 1)
-                stream.result()
-            gaps = [b - a for a, b in pairwise(times) if b > timing.sent and a < timing.first]
-            yield (
-                f"{nodes} node(s): the prompt took {timing.first - timing.sent:.1f} s, and a "
-                f"stream got {len(gaps)} tokens meanwhile, at most {max(gaps):.2f} s apart"
-            )
+    both: dict[str, dict[str, Any]] = {
+        "bound": {"response_format": _PEOPLE_FORMAT},
+        "free": {"ignore_eos": True},
+    }
+    for place, server in _servers(bench, "--draft=off"):
+        for clients in (1, 8):
+            ways = {name: partial(rate, server.url, more, clients) for name, more in both.items()}
+            rates = bench.alternate(ways, bench.runs)
+            yield f"{place}, {clients} client(s): {compared(rates['bound'], rates['free'])}"
 
 
-def main() -> None:
-    names = ["steps", "sampling", "grammar", "drafts", "fairness"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("checks", nargs="*", default=names, metavar="CHECK")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--kind", default="Q4_K_M")
-    parser.add_argument("--nodes", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=192)
-    parser.add_argument("--long", type=int, default=4000, help="the tokens of the long prompt")
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/cake-bench")
-    options = parser.parse_args()
-    if unknown := set(options.checks) - set(names):
-        parser.error(f"there is no check named {min(unknown)}")
-    with TemporaryDirectory(dir=options.folder) as work:
-        checks = Checks(options, Path(work))
-        for name in options.checks:
-            for line in getattr(checks, name)():
-                print(f"{name}: {line}", flush=True)
+def _against_off(
+    bench: Bench, choices: dict[str, object], runs: int, **settings: object
+) -> Iterator[str]:
+    def rate(url: str, run: int) -> float:
+        prompt, tokens = bench.workloads.essay(run), bench.options.tokens
+        return bench.workloads.complete(url, prompt, tokens, seed=run, **settings).after_first
+
+    for machines in bench.machines:
+        with ExitStack() as stack:
+            servers = {
+                name: stack.enter_context(bench.serving(bench.cake(machines, "--draft", how)))
+                for name, how in ({"off": "off"} | choices).items()
+            }
+            rates = bench.alternate({n: partial(rate, s.url) for n, s in servers.items()}, runs)
+            for name in choices:
+                totals, figures = (
+                    servers[name].model()["totals"],
+                    compared(rates[name], rates["off"]),
+                )
+                guesses = "{accepted_tokens} of {drafted_tokens} guesses right".format(**totals)
+                yield f"{machines.nodes} node(s), {name}: {figures}, with {guesses}"
+
+
+def drafts(bench: Bench) -> Iterator[str]:
+    """Free prose with lookups and with the 135M model, against no drafts, in tokens/s."""
+    choices = {"lookups": "ngram", "a draft model": bench.peer.gguf(SMALL, "Q8_0")}
+    return _against_off(bench, choices, bench.runs)
+
+
+def misses(bench: Bench) -> Iterator[str]:
+    """Random text, where guesses miss, against no drafts, in tokens/s. The target is 0.97x."""
+    with _random_model(bench) as model:
+        choices = {"lookups": "ngram", "a model of random weights": model}
+        yield from _against_off(bench, choices, 3 * bench.runs, temperature=1.2)
+
+
+def fairness(bench: Bench) -> Iterator[str]:
+    """A stream's tokens while a 4,000-token prompt arrives."""
+    for place, server in _servers(bench, "--draft=off"):
+        body, times = {"prompt": "Once", "max_tokens": 300, "ignore_eos": True}, list[float]()
+        with ThreadPoolExecutor(1) as pool:
+            stream = pool.submit(bench.workloads.ask, server.url, body, times)
+            server.wait(lambda: len(times) > 3)  # noqa: B023
+            long = bench.workloads.complete(server.url, bench.workloads.excerpt("long", 4000), 1)
+            stream.result()
+        gaps = [b - a for a, b in pairwise(times) if b > long.sent and a < long.first]
+        yield (
+            f"{place}: the prompt took {long.wait:.1f} s, and a stream got {len(gaps)} tokens "
+            f"meanwhile, at most {max(gaps):.2f} s apart"
+        )
+
+
+def reuse(bench: Bench) -> Iterator[str]:
+    """The wait for the second turn of a 2,000-token chat. The target is 10x less than the first."""
+    for place, server in _servers(bench):
+        turns, timings = [], []
+        for question in (bench.workloads.passage(2000), "Now say that again in simpler words."):
+            turns.append({"role": "user", "content": question})
+            timings.append(bench.workloads.ask(server.url, {"messages": turns, "max_tokens": 48}))
+            turns.append({"role": "assistant", "content": timings[-1].text})
+        first, second = timings
+        yield (
+            f"{place}: {first.wait:.2f} s, and then {second.wait:.2f} s with {second.cached} "
+            f"tokens cached, {first.wait / second.wait:.0f}x sooner"
+        )
+
+
+def idle(bench: Bench) -> Iterator[str]:
+    """The CPU time of a whole cluster with a model loaded. The target is under 1% of a core."""
+    for place, server in _servers(bench):
+        before = sum(server.cpu_seconds())
+        time.sleep(_IDLE_SECONDS)
+        yield f"{place}: {(sum(server.cpu_seconds()) - before) / _IDLE_SECONDS:.2%} of a core"
+
+
+def plans(bench: Bench) -> Iterator[str]:
+    """A typical request against its prediction, and workers' memory and first transfer."""
+    for place, server in _servers(bench):
+        lines = [*extras.prediction(server, bench.workloads)]
+        if len(server.processes) > 1:
+            lines += [*extras.cold_start(server), *extras.memory(server)]
+        yield from (f"{place}: {line}" for line in lines)
 
 
 if __name__ == "__main__":
-    main()
+    parser = common_options(__doc__)
+    parser.add_argument("--tokens", type=int, default=96, help="in an answer")
+    checks = steps, sampling, requests, grammar, drafts, misses, fairness, reuse, idle, plans
+    run_checks(parser, *checks)

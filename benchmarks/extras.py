@@ -13,7 +13,7 @@ from cake.cluster.costs import ANSWER_TOKENS, PROMPT_TOKENS
 
 def memory(server: Server) -> Iterator[str]:
     """Of each worker: the supervisor, its stage and its spare process."""
-    model = server.status("master")["models"][0]
+    model = server.model()
     for stage in model["stages"]:
         share = stage["memory"]["weights"]
         kv = stage["memory"]["kv"] * model["kv_tokens_touched"] // model["kv_tokens"]
@@ -24,12 +24,12 @@ def memory(server: Server) -> Iterator[str]:
 
 
 def prediction(server: Server, workloads: Workloads) -> Iterator[str]:
-    model = server.status("master")["models"][0]
+    model = server.model()
     timing = workloads.complete(
         server.url, workloads.excerpt("typical", PROMPT_TOKENS), ANSWER_TOKENS
     )
     measured = {
-        "prompt": PROMPT_TOKENS / (timing.first - timing.sent),
+        "prompt": PROMPT_TOKENS / timing.wait,
         "decode": timing.after_first,
     }
     for name, rate in measured.items():

@@ -1,37 +1,31 @@
-"""Two checks: a job against 32 HTTP clients, and two models that are pinned to a core each.
+"""Checks of jobs and of pinned models. Run `python -m benchmarks.jobs [CHECK...]`."""
 
-Run as `python -m benchmarks.jobs`. It exits with 1 if a target is missed.
-"""
-
-import argparse
 import json
 import os
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
 import numpy as np
 
-from benchmarks.peer import Peer, download
-from benchmarks.servers import Server, cake_setups
-from benchmarks.workloads import Workloads
+from benchmarks.bench import MEDIUM, Bench, common_options, compared, ratios, run_checks
+from benchmarks.servers import Machines, Server
+from benchmarks.workloads import Timing
 from cake.ctl.client import Client
-from cake.host.cpus import detect_cpus
 
 _CLIENTS, _PROMPT_TOKENS, _ANSWER_TOKENS = 32, 32, 24
 _PATH = "/v1/completions"
+_PASSES = 16
 
 Body = dict[str, Any]
-Row = tuple[str, float, float, float]  # what is compared, its rate, the other's, the least ratio
+Row = tuple[str, list[float], list[float], float]  # a name, rates, the other's, the least ratio
 
 
 def _body(model: str, prompt: list[int], tokens: int) -> Body:
@@ -40,8 +34,9 @@ def _body(model: str, prompt: list[int], tokens: int) -> Body:
 
 
 class Checks:
-    def __init__(self, server: Server, model: Path, workloads: Workloads, runs: int) -> None:
-        self._source, self._workloads, self._runs = str(model), workloads, runs
+    def __init__(self, bench: Bench, server: Server) -> None:
+        self._bench, self._workloads = bench, bench.workloads
+        self._source, self._url = str(bench.file), server.url
         self._control = Client(server.work / "master.sock")
         self._http = httpx.Client(base_url=server.url, timeout=600)
 
@@ -52,7 +47,7 @@ class Checks:
         for name in names:
             self._control.ask("load", id=name, source=self._source, context=2048, **options)
             self._post(_body(name, self._workloads.excerpt("warm-up", 40), 4))
-        time.sleep(1.5)  # in which the workers' spare processes finish their imports
+        self._bench.settle()
 
     def _post(self, body: Body) -> int:
         usage = self._http.post(_PATH, json=body).raise_for_status().json()["usage"]
@@ -76,89 +71,80 @@ class Checks:
         output = b"".join(self._control.replies("job_results", id=id)).splitlines()
         return sum(json.loads(x)["response"]["body"]["usage"]["completion_tokens"] for x in output)
 
-    def job(self, label: str, count: int) -> Row:
+    def job(self) -> Iterator[Row]:
+        count: int = self._bench.options.requests
         prompts = [self._workloads.excerpt(f"job {n}", _PROMPT_TOKENS) for n in range(count)]
         bodies = [_body("model", prompt, _ANSWER_TOKENS) for prompt in prompts]
-        rates: tuple[list[float], list[float]] = [], []
-        for _ in range(self._runs):
-            for way, found in zip((self._as_job, self._from_clients), rates, strict=True):
-                self._load_only("model")
-                start = time.perf_counter()
-                assert way(bodies) == count * _ANSWER_TOKENS
-                found.append(count * _ANSWER_TOKENS / (time.perf_counter() - start))
-        return f"a job against {_CLIENTS} clients, {label}", median(rates[0]), median(rates[1]), 1
 
-    def pinned(self, tokens: int) -> Iterator[Row]:
-        """Without drafts, so that every run does the same work."""
+        def rate(way: Callable[[list[Body]], int], run: int) -> float:
+            self._load_only("model")
+            start = time.perf_counter()
+            assert way(bodies) == count * _ANSWER_TOKENS
+            return count * _ANSWER_TOKENS / (time.perf_counter() - start)
+
+        ways = {"job": partial(rate, self._as_job), "clients": partial(rate, self._from_clients)}
+        rates = self._bench.alternate(ways, self._bench.runs)
+        yield f"a job against {_CLIENTS} clients", rates["job"], rates["clients"], 1
+
+    def pinned(self) -> Iterator[Row]:
+        """In many short turns, since memory's speed can change within seconds. With no drafts."""
         names = "a", "b"
         self._load_only(*names, cpus="1", pin=True, draft="off")
 
-        def rate(prompt: int, answer: int, index: int) -> float:
-            start = time.perf_counter()
-            excerpt = self._workloads.excerpt(f"pinned {start}", prompt)
-            self._post(_body(names[index], excerpt, answer))
-            return max(prompt, answer) / (time.perf_counter() - start)
+        def ask(index: int, prompt: int, answer: int) -> Timing:
+            excerpt = self._workloads.excerpt(f"pinned {time.perf_counter()}", prompt)
+            return self._workloads.complete(self._url, excerpt, answer, model=names[index])
 
         # Decoding is bound by memory, so it can keep no more than plain reads do at that moment.
+        blocks = [np.ones(32 << 20, np.int64) for _ in names]
         works: dict[str, tuple[Callable[[int], float], float]] = {
-            "pinned model {}, prompts": (partial(rate, 512, 1), 0.8),
-            "pinned model {}, decoding": (partial(rate, 24, tokens), 0.8),
-            "core {}, plain memory reads in GB/s": (_read_memory, 0),
+            "pinned model {}, prompts": (lambda index: 128 / ask(index, 128, 1).wait, 0.8),
+            "pinned model {}, decoding": (lambda index: ask(index, 24, 24).after_first, 0.8),
+            "core {}, plain memory reads in GB/s": (lambda index: _read(index, blocks[index]), 0),
         }
-        both, runs = range(len(names)), defaultdict(list)
+        turns = defaultdict(list)
         with ThreadPoolExecutor(len(names)) as pool:
-            for _, (label, (work, _)) in product(range(self._runs), works.items()):
-                at_once = list(pool.map(work, both))
-                runs[label].append((at_once, [pool.submit(work, i).result() for i in both]))
-        for (label, (_, target)), index in product(works.items(), both):
-            together, alone = (median(run[side][index] for run in runs[label]) for side in (0, 1))
-            yield (
-                f"{label.format(index + 1)}: beside the other, against alone",
-                together,
-                alone,
-                target,
-            )
+            for _, (label, (work, _)) in product(range(8 * self._bench.runs), works.items()):
+                first = pool.submit(work, 0).result()
+                together = list(pool.map(work, (0, 1)))
+                turns[label].append((together, [first, pool.submit(work, 1).result()]))
+        for (label, (_, target)), index in product(works.items(), (0, 1)):
+            together, alone = ([turn[side][index] for turn in turns[label]] for side in (0, 1))
+            yield f"{label.format(index + 1)}, together against alone", together, alone, target
 
 
-def _read_memory(core: int) -> float:
+def _read(core: int, block: np.ndarray) -> float:
     """Binds the calling thread."""
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(os.getpid()))[core]})
-    block, passes = np.ones(32 << 20, np.int64), 60
     start = time.perf_counter()
-    for _ in range(passes):
+    for _ in range(_PASSES):
         block.max()
-    return passes * block.nbytes / (time.perf_counter() - start) / 1e9
+    return _PASSES * block.nbytes / (time.perf_counter() - start) / 1e9
 
 
-def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m benchmarks.jobs")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--kind", default="Q4_K_M")
-    parser.add_argument("--nodes", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--requests", type=int, default=80)
-    parser.add_argument("--tokens", type=int, default=128, help="that each pinned model decodes")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache/cake-bench")
-    return parser.parse_args()
-
-
-def main() -> None:
-    options, rows = _options(), list[Row]()
-    model = Peer(options.folder).gguf(options.model, options.kind)
-    workloads = Workloads(download(options.model))
-    for setup in (s for s in cake_setups(model) if s.nodes in options.nodes):
-        # Each has its own state, since a master would load the last one's models again.
-        with TemporaryDirectory(dir=options.folder) as work, setup.running(Path(work)) as server:
-            checks = Checks(server, model, workloads, options.runs)
-            rows.append(checks.job(f"{setup.nodes} node(s)", options.requests))
-            if setup.nodes == 1:
-                rows += checks.pinned(options.tokens)
-    print(f"{model.name} on {detect_cpus().name}, median of {options.runs} runs, tokens/s\n")
-    print("| Check | Measured | Against | Ratio | Target |\n|---|---|---|---|---|")
+def _rows(bench: Bench, machines: Machines, check: Callable[[Checks], Iterator[Row]]) -> list[str]:
+    with bench.serving(bench.cake(machines)) as server:
+        rows = [*check(Checks(bench, server))]
+    lines = []
     for name, ours, other, target in rows:
-        print(f"| {name} | {ours:.1f} | {other:.1f} | {ours / other:.2f}x | {target or ''} |")
-    sys.exit(any(ours < target * other for _, ours, other, target in rows))
+        met = "met" if median(ratios(ours, other)) >= target else "MISSED"
+        verdict = f"; the target of {target}x is {met}" if target else ""
+        lines.append(f"{machines.nodes} node(s), {name}: {compared(ours, other)}{verdict}")
+    return lines
+
+
+def job(bench: Bench) -> Iterator[str]:
+    """A job against the same requests from 32 HTTP clients, in tokens/s."""
+    for machines in bench.machines:
+        yield from _rows(bench, machines, Checks.job)
+
+
+def pinned(bench: Bench) -> list[str]:
+    """Two models that are pinned to a core each, together against alone, in tokens/s."""
+    return _rows(bench, replace(bench.machines[0], nodes=1), Checks.pinned)
 
 
 if __name__ == "__main__":
-    main()
+    parser = common_options(__doc__, MEDIUM)
+    parser.add_argument("--requests", type=int, default=80, help="in the job")
+    run_checks(parser, job, pinned)

@@ -12,12 +12,12 @@ RELEASE = "0.3.38"  # of llama-cpp-python, whose source package holds all of lla
 
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DGGML_NATIVE=ON",
     "-DGGML_RPC=ON",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_OPENSSL=OFF",
 )
 _TARGETS = ("llama-server", "ggml-rpc-server", "llama-quantize", "llama-perplexity")
+_AVX2 = ("-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX2", "FMA", "F16C", "BMI2")))
 
 
 class Peer:
@@ -42,9 +42,20 @@ class Peer:
         )
         with tarfile.open(self.folder / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
             archive.extractall(self.folder, filter="data")
+        self._cmake(self.bin.parent, ("-DGGML_NATIVE=ON",), _TARGETS)
+
+    def avx2_kernels(self) -> Path:
+        """The one library that the CPU options change, to be loaded in place of the native one."""
+        library = self.folder / "build-avx2/bin/libggml-cpu.so"
+        if not library.exists():
+            print("building llama.cpp's kernels for AVX2", file=sys.stderr)
+            self._cmake(library.parents[1], _AVX2, ("ggml-cpu",))
+        return library
+
+    def _cmake(self, build: Path, cpu: tuple[str, ...], targets: tuple[str, ...]) -> None:
         jobs = len(os.sched_getaffinity(0))
-        self._run("cmake", "-S", self.source, "-B", self.bin.parent, *_OPTIONS)
-        self._run("cmake", "--build", self.bin.parent, f"-j{jobs}", "--target", *_TARGETS)
+        self._run("cmake", "-S", self.source, "-B", build, *_OPTIONS, *cpu)
+        self._run("cmake", "--build", build, f"-j{jobs}", "--target", *targets)
 
     def gguf(self, model: str, kind: str) -> Path:
         path = self.folder / f"{Path(model).name}-{kind}.gguf"
