@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def hub(repositories, token):
-    """Yield its URL, and a list that records each file sent."""
+    """Yield its URL, and a list that records each file sent. A file `.commit` names the commit."""
     sent = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -26,9 +26,10 @@ def hub(repositories, token):
                 bare = name.endswith(".jinja")  # as a mirror answers
                 return self.answer(404, {} if bare else {"X-Error-Code": "EntryNotFound"})
             data = (folder / name).read_bytes()
-            self.answer(
-                200, {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": len(data)}
-            )
+            headers = {"ETag": hashlib.sha256(data).hexdigest(), "Content-Length": len(data)}
+            with suppress(FileNotFoundError):
+                headers["X-Repo-Commit"] = (folder / ".commit").read_text()
+            self.answer(200, headers)
             if self.command == "GET":
                 sent.append(name)
                 with suppress(ConnectionError):  # a client may want only a header

@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from cake.checkpoint.catalog import open_checkpoint
+from cake.checkpoint.folder import folder_spec
 from cake.checkpoint.spec import CheckpointError
 from cake.text.chat import Chat, Turn
 from cake.text.prompts import Prompts
@@ -28,6 +29,24 @@ def configure(**changes):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
     return change
+
+
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def index(text):
+    def change(folder):
+        (folder / "model.safetensors").rename(folder / "shard.safetensors")
+        (folder / "model.safetensors.index.json").write_text(text)
+
+    return change
+
+
+def renumber(folder):
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary["model"]["vocab"]["the"] = 10**9
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
 
 
 def truncate(path):
@@ -59,6 +78,18 @@ def add_tensor(folder, name="extra"):
         (configure(model_type="llava", text_config={"model_type": "gpt2"}), "architecture 'gpt2'"),
         (configure(model_type="qwen3"), r"layers.0.self_attn.q_norm.weight is missing"),
         (configure(hidden_size="wide"), "hidden_size"),
+        (configure(partial_rotary_factor=1e9), "partial_rotary_factor is 1000000000.0, and"),
+        (configure(rope_parameters={"rope_theta": 0}), "rope_theta is 0, but must be a positive"),
+        (configure(rms_norm_eps=float("nan")), "rms_norm_eps is nan"),
+        (configure(eos_token_id="</s>"), "eos_token_id"),
+        (configure(quantization_config={"bits": 4, "group_size": 64}), "MLX"),
+        (write("generation_config.json", '{"top_p": 95}'), "top_p in generation_config.json is 95"),
+        (write("tokenizer_config.json", '{"a": 1,}'), "tokenizer_config.json is not valid JSON"),
+        (write("model.safetensors", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (index("{}"), "has no weight_map"),
+        (index('{"weight_map": {"a": "../x"}}'), "outside its folder"),
+        (renumber, "tokenizer.json is damaged: it has a token id over"),
+        (lambda folder: (folder / "config.json").rename(folder / "m.gguf"), "name the file"),
         (add_tensor, "tensor extra is not part"),
         (lambda folder: add_tensor(folder, "visual.norm.weight"), "visual.norm.weight is not part"),
         (lambda folder: add_tensor(folder, "language_model.model.norm.weight"), "stored twice"),
@@ -73,6 +104,17 @@ def test_a_bad_folder_is_refused_by_name(folder, damage, message):
     damage(folder)
     with pytest.raises(CheckpointError, match=message):
         opened(folder)
+
+
+def test_one_file_of_a_folder_is_not_a_model(folder):
+    with pytest.raises(CheckpointError, match=f"name its folder, {folder}"):
+        opened(folder / "model.safetensors")
+
+
+def test_yarn_that_was_added_to_a_config_stretches_the_context(folder):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+    configure(rope_parameters=None, rope_scaling=yarn, rope_theta=1e6)(folder)
+    assert folder_spec(folder)[0].context == 32768
 
 
 def test_a_description_is_kept_until_a_file_changes(folder):
@@ -90,7 +132,7 @@ def test_a_description_is_kept_until_a_file_changes(folder):
 
 
 def test_stop_ids_and_defaults_come_from_every_source(folder):
-    text = json.dumps({"eos_token_id": [7, 9], "temperature": 0.6, "top_k": None})
+    text = json.dumps({"eos_token_id": [7, 9, -1], "temperature": 0.6, "top_k": None})
     (folder / "generation_config.json").write_text(text, encoding="utf-8-sig")
     checkpoint, _ = opened(folder)
     assert (checkpoint.stop_ids, checkpoint.sampling) == ((2, 7, 9), {"temperature": 0.6})

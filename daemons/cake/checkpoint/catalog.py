@@ -18,12 +18,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from cake.checkpoint import content, folder, gguf_file
 from cake.checkpoint.compressed import PARTS
-from cake.checkpoint.locate import Progress, locate
+from cake.checkpoint.locate import locate
 from cake.checkpoint.quantize import convert, quantized
-from cake.checkpoint.spec import CheckpointError, Spec, Tensor
+from cake.checkpoint.spec import CheckpointError, Progress, Spec, Tensor
 
 FORMAT = 2
 _DESCRIPTION, _SOURCES, _QUANTIZED = "checkpoint.json", "sources.json", "quantized.bin"
+_LFS = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     digests: dict[str, str]
     stop_ids: tuple[int, ...]
-    sampling: dict[str, float]
+    sampling: dict[str, int | float]
 
     @property
     def digest(self) -> str:
@@ -60,6 +61,7 @@ def open_checkpoint(
         prune(catalog)
         with TemporaryDirectory(prefix="draft-", dir=catalog) as work, _locked(Path(work)):
             draft = Path(work) / "entry"
+            _refuse_pointers(files)
             checkpoint = _describe(path, draft, progress)
             if quantize:
                 checkpoint = _quantize(checkpoint, quantize, draft, entry, progress)
@@ -95,11 +97,18 @@ def prune(catalog: Path) -> None:
 
 
 def _key(paths: list[Path]) -> str:
-    if missing := [path for path in paths if not path.exists()]:
-        raise CheckpointError(f"{missing[0]} is missing")
+    for path in paths:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is {'not a file' if path.exists() else 'missing'}")
     stats = [(str(path), path.stat()) for path in paths]
     identity = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     return f"v{FORMAT}-{blake3(repr(identity).encode()).hexdigest(16)}"
+
+
+def _refuse_pointers(files: list[Path]) -> None:
+    for file in files:
+        if next(content.pieces(file, 0, len(_LFS))) == _LFS:
+            raise CheckpointError(f"{file} is only a Git LFS pointer; run `git lfs pull` there")
 
 
 def _describe(path: Path, tokenizer_folder: Path, progress: Progress) -> Checkpoint:
@@ -114,7 +123,8 @@ def _describe(path: Path, tokenizer_folder: Path, progress: Progress) -> Checkpo
         done += tensor.size
         progress("hashing", done, total)
     named = {name: digests[tensor] for name, tensor in tensors.items()}
-    return Checkpoint(contents.spec, tensors, named, contents.stop_ids, contents.sampling)
+    stop_ids = tuple(id for id in contents.stop_ids if 0 <= id < contents.spec.vocabulary)
+    return Checkpoint(contents.spec, tensors, named, stop_ids, contents.sampling)
 
 
 def _quantize(

@@ -35,8 +35,11 @@ Tensors = dict[str, Tensor]
 
 def check(config: Config | None) -> None:
     """Refuse, by name, a `quantization_config` that cannot be read exactly."""
-    if config:
-        _gatherer(config)
+    try:
+        if config:
+            _gatherer(config)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"its quantization_config is malformed: {error!r}") from None
 
 
 def gather(tensors: Tensors, config: Config | None) -> Tensors:
@@ -45,8 +48,11 @@ def gather(tensors: Tensors, config: Config | None) -> Tensors:
     gatherer = _gatherer(config)
     found = {name: tensor for name, tensor in tensors.items() if not name.endswith(_ACTIVATIONS)}
     for name in list(found):
-        if name in found:
-            gatherer(found, name, config)
+        try:
+            if name in found:
+                gatherer(found, name, config)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            raise CheckpointError(f"tensor {name} does not fit its quantization_config") from None
     return found
 
 
@@ -85,6 +91,8 @@ def _content(tensor: Tensor) -> bytes:
 
 def _gatherer(config: Config) -> Callable[[Tensors, str, Config], None]:
     method = config.get("quant_method")
+    if method is None and "bits" in config:
+        raise CheckpointError("its quantisation names no quant_method; MLX's is not supported")
     if method in ("gptq", "awq"):
         how = _format(config)
         _allow(f"{method} format", how, ("gptq", "gptq_v2") if method == "gptq" else ("gemm",))

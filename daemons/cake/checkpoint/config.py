@@ -1,7 +1,11 @@
 """A transformers config turned into a spec. transformers fills in defaults and computes rope."""
 
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import asdict, replace
+from math import inf
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from cake.checkpoint.families import Family, Fields, find_family
 from cake.checkpoint.spec import CheckpointError, Rope, Spec
@@ -11,30 +15,60 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "g
 _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 # Text models with a type of their own that, on text alone, compute as their family does.
 _VISION_TEXT = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
-# Far above any real model's. Tables of these lengths are built before any tensor is looked at.
-_LIMITS = {
-    "num_hidden_layers": 1024,
-    "num_experts": 4096,
-    "num_local_experts": 4096,
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "full_attention", "sliding_attention")
+_MAY_BE_ZERO = ("num_experts", "num_local_experts", "num_labels")
+# Far beyond any real model's. Tables of these lengths are built before any tensor is looked at.
+_COUNTS = {
+    **dict.fromkeys(("num_hidden_layers", "decoder_sparse_step"), 1024),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 4096),
+    **dict.fromkeys(_MAY_BE_ZERO, 4096),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 4096),
+    **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), 1 << 30),
     "hidden_size": 1 << 17,
-    "head_dim": 4096,
+}
+_AMOUNTS = {
+    **dict.fromkeys(("rms_norm_eps", "partial_rotary_factor"), 1),
+    **dict.fromkeys(("rope_theta", "rope_local_base_freq"), 10**15),
+    **dict.fromkeys(("factor", "attention_factor", "low_freq_factor", "high_freq_factor"), 10**6),
+    **dict.fromkeys(("query_pre_attn_scalar", "swiglu_limit", "swiglu_alpha"), 10**6),
 }
 
 
 def check_limits(settings: dict[str, Any]) -> None:
-    for name, limit in _LIMITS.items():
-        if isinstance(value := settings.get(name), int) and value > limit:
-            raise CheckpointError(f"{name} is {value}, and cake's limit is {limit}")
+    for name, value in settings.items():
+        if name in ("text_config", *_ROPE_KEYS) and value is not None:
+            if not isinstance(value, dict):
+                raise CheckpointError(f"{name} is {value!r:.40}, but must be a JSON object")
+            check_limits(value)
+        elif (limit := _COUNTS.get(name) or _AMOUNTS.get(name)) and value is not None:
+            positive = type(value) in (int, float) and (value > 0 or name in _MAY_BE_ZERO)
+            if not positive or (name in _COUNTS and value % 1):
+                kind = "integer" if name in _COUNTS else "number"
+                raise CheckpointError(f"{name} is {value!r:.40}, but must be a positive {kind}")
+            if value > limit:
+                raise CheckpointError(f"{name} is {value}, and cake's limit is {limit}")
 
 
 def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     """`settings` are a config.json's. Also returns whether the head is tied to the embedding."""
+    family = find_family(settings.get("model_type"), gguf=False)
+    check_limits(settings)
+    try:
+        return _read_spec(family, settings)
+    except CheckpointError:
+        raise
+    except Exception as error:  # transformers raises every type
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise CheckpointError(
+            f"its settings do not describe {family.name}: {reason:.400}"
+        ) from None
+
+
+def _read_spec(family: Family, settings: dict[str, Any]) -> tuple[Spec, bool]:
     from transformers import AutoConfig
 
-    family = find_family(settings.get("model_type"), gguf=False)
     text = settings.get("text_config") or {}
-    check_limits(settings | text)
-    whole = AutoConfig.for_model(**settings)
+    whole = AutoConfig.for_model(**deepcopy(settings))  # which it would change
     config = whole.get_text_config()
     if config.model_type not in _VISION_TEXT:
         family = find_family(config.model_type, gguf=False)
@@ -47,6 +81,7 @@ def read_spec(settings: dict[str, Any]) -> tuple[Spec, bool]:
     for part in family.parts:
         fields |= part(config)
     spec = Spec(**fields, **_ropes(family, config, fields["head_size"]))
+    spec = TypeAdapter(Spec).validate_python(asdict(spec))  # transformers checks only some types
     return _checked(spec), bool(whole.tie_word_embeddings or text.get("tie_word_embeddings"))
 
 
@@ -65,15 +100,21 @@ def _sizes(config: Any) -> Fields:
         "key_heads": config.num_key_value_heads,
         "head_size": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "vocabulary": config.vocab_size,
-        "context": config.max_position_embeddings,
+        "context": _context(config),
         "norm_epsilon": config.rms_norm_eps,
         "activation": _ACTIVATIONS[activation],
     }
 
 
+def _context(config: Any) -> int:
+    """Qwen's way to a longer context is to add YaRN to the config, and change nothing else."""
+    rope = config.rope_parameters
+    yarn = rope.get("rope_type") == "yarn" and rope.get("factor")
+    stretched = yarn * rope["original_max_position_embeddings"] if yarn else 0
+    return int(max(config.max_position_embeddings, stretched))
+
+
 def _checked(spec: Spec) -> Spec:
-    if min(spec.layers, spec.hidden, spec.heads, spec.key_heads, spec.context) < 1:
-        raise CheckpointError("its layers, heads, width and context must be positive numbers")
     if spec.heads % spec.key_heads:
         raise CheckpointError("the attention heads do not divide evenly among the key heads")
     if "recurrent" in spec.kinds and not spec.recurrence:
@@ -89,6 +130,8 @@ def _checked(spec: Spec) -> Spec:
 def _ropes(family: Family, config: Any, head_size: int) -> Fields:
     def rope(layer_type: str | None = None, length: int | None = None) -> Rope:
         found = _rope(config, head_size, layer_type, length)
+        if not all(0 <= number < inf for number in (*found.frequencies, found.scale)):
+            raise CheckpointError("its rope settings give frequencies that are not finite")
         turned = 2 * len(found.frequencies)
         if turned > head_size or (turned < head_size and not family.partial_rope):
             raise CheckpointError(f"rope over {turned} of a head's {head_size} is not supported")

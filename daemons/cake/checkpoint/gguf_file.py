@@ -1,33 +1,21 @@
 """Reads a GGUF file, or the several parts of a split one."""
 
-import re
 import struct
 from pathlib import Path
 from typing import Any
 
-from cake.checkpoint import content
+from cake.checkpoint import content, defaults
 from cake.checkpoint.gguf_header import Header, read_header
+from cake.checkpoint.gguf_names import parts
 from cake.checkpoint.gguf_settings import ROPE_TABLES, gguf_spec
 from cake.checkpoint.names import match
 from cake.checkpoint.spec import CheckpointError, Contents, Spec, Tensor
 from cake.checkpoint.tokenizer import check_tokenizer, write_tokenizer
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-
-
-def parts(name: str) -> list[str]:
-    """The names of all the files that belong with this one, in order."""
-    if not (found := _PART.fullmatch(name)) or not int(found[2]):
-        return [name]
-    return [f"{found[1]}-{n + 1:05}-of-{found[2]}.gguf" for n in range(int(found[2]))]
-
-
-def stem(name: str) -> str:
-    """What all the parts' names share."""
-    return found[1] if (found := _PART.fullmatch(name)) else name.removesuffix(".gguf")
-
 
 def files(path: Path) -> list[Path]:
+    if path.suffix in (".safetensors", ".json"):
+        raise CheckpointError(f"it is only a part of a model; name its folder, {path.parent}")
     return [path.with_name(name) for name in parts(path.name)]
 
 
@@ -36,6 +24,8 @@ def describe(headers: list[Header], *, with_data: bool) -> tuple[Spec, dict[str,
     fields, stored = headers[0].fields, dict[str, Tensor]()
     for index, header in enumerate(headers):
         place = header.fields.get("split.no", 0), header.fields.get("split.count") or 1
+        if not all(isinstance(number, int) for number in place):
+            raise CheckpointError("split.no and split.count in the GGUF metadata must be integers")
         if place != (index, len(headers)):
             raise CheckpointError(
                 f"a file is part {place[0] + 1} of {place[1]} of a split GGUF; keep the parts "
@@ -72,15 +62,19 @@ def _local_header(path: Path) -> Header:
 
 
 def _floats(name: str, tensor: Tensor) -> list[float]:
-    if tensor.kind != "F32":
-        raise CheckpointError(f"tensor {name} has unsupported type {tensor.kind}")
+    if tensor.kind != "F32" or tensor.size > content.PIECE:
+        raise CheckpointError(f"tensor {name} of type {tensor.kind} has shape {tensor.shape}")
     data = b"".join(content.pieces(tensor.path, tensor.offset, tensor.size))
-    return list(struct.unpack(f"<{tensor.size // 4}f", data))
+    values = list(struct.unpack(f"<{tensor.size // 4}f", data))
+    if not all(value > 0 for value in values):
+        raise CheckpointError(f"tensor {name} is damaged: its factors must be positive")
+    return values
 
 
 def _sampling(fields: dict[str, Any]) -> dict[str, float]:
     """The converter copies these from generation_config.json, as float32."""
     keys = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
-    keys |= {name: name for name in ("top_k", "top_p", "min_p")}
-    found = {name: fields.get(f"general.sampling.{key}") for name, key in keys.items()}
-    return {name: round(value, 6) for name, value in found.items() if value is not None}
+    found = {
+        name: fields.get(f"general.sampling.{keys.get(name, name)}") for name in defaults.NAMES
+    }
+    return defaults.sampling(found, "the GGUF metadata")

@@ -8,11 +8,12 @@ import struct
 from math import prod
 from typing import IO, Any, NamedTuple
 
-from cake.checkpoint.spec import CheckpointError, Tensor
+from cake.checkpoint.spec import MOST_TENSORS, CheckpointError, Tensor
 
 LIMIT = 64 << 20  # bytes of header, several times what the largest vocabularies take
+_MOST_VALUES = 1 << 22  # likewise, and a damaged count takes no more memory than so many
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY, _UINT64 = 8, 9, 10
 
 
 class Header(NamedTuple):
@@ -22,7 +23,7 @@ class Header(NamedTuple):
 
 class _Reader:
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self.position = stream, 0
+        self._stream, self.position, self._values = stream, 0, 0
 
     def take(self, size: int) -> bytes:
         self.position += size
@@ -35,19 +36,19 @@ class _Reader:
     def count(self, size: int = 8) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        data = self.take(count * struct.calcsize(code))
-        return struct.unpack(f"<{count}{code}", data)
-
     def text(self) -> str:
         return self.take(self.count()).decode(errors="replace")
 
     def values(self, kind: int, count: int) -> list[Any]:
+        self._values += count
+        if self._values > _MOST_VALUES:
+            raise ValueError(f"its header holds more than {_MOST_VALUES:,} values")
         if kind == _STRING:
             return [self.text() for _ in range(count)]
         if kind not in _NUMBERS:
             raise ValueError(f"its metadata has a value of unknown type {kind}")
-        return list(self.numbers(_NUMBERS[kind], count))
+        layout = struct.Struct(f"<{count}{_NUMBERS[kind]}")
+        return list(layout.unpack(self.take(layout.size)))
 
     def field(self) -> tuple[str, Any]:
         name, kind = self.text(), self.count(4)
@@ -56,7 +57,8 @@ class _Reader:
         return name, self.values(kind, 1)[0]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        return self.text(), self.numbers("Q", self.count(4))[::-1], self.count(4), self.count()
+        name, shape = self.text(), self.values(_UINT64, self.count(4))
+        return name, tuple(reversed(shape)), self.count(4), self.count()
 
 
 def read_header(stream: IO[bytes], path: str) -> Header:
@@ -72,16 +74,21 @@ def _read(reader: _Reader, path: str) -> Header:
     if (version := reader.count(4)) not in (2, 3):
         raise ValueError(f"cake reads little-endian versions 2 and 3, not {version}")
     tensor_count, field_count = reader.count(), reader.count()
+    if max(tensor_count, field_count) > MOST_TENSORS:
+        raise ValueError(f"it lists more than {MOST_TENSORS:,} tensors or keys")
     fields = dict(reader.field() for _ in range(field_count))
     table = [reader.tensor() for _ in range(tensor_count)]
     alignment = fields.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
-        raise ValueError(f"its alignment is {alignment!r}")
-    start = -(-reader.position // alignment) * alignment
-    tensors = {
-        name: _tensor(name, shape, kind, path, start + offset)
-        for name, shape, kind, offset in table
-    }
+        raise ValueError(f"its alignment is {alignment!r:.40}")
+    start = following = -(-reader.position // alignment) * alignment
+    tensors = {}
+    for name, shape, kind, offset in table:
+        # As llama.cpp requires. A damaged offset or type would otherwise give wrong weights.
+        if start + offset != following:
+            raise ValueError(f"tensor {name:.80} does not start where the one before it ends")
+        tensors[name] = _tensor(name, shape, kind, path, following)
+        following += -(-tensors[name].size // alignment) * alignment
     if (len(fields), len(tensors)) != (field_count, tensor_count):
         raise ValueError("a name occurs twice")
     return Header(fields, tensors)

@@ -48,14 +48,32 @@ _NEUTRAL = {
     "rope.scaling.alpha": 0,
     "rope.scaling.yarn_ext_factor": 1,
 }
+# The keys that need not be one number.
+_TYPES: dict[str, Any] = {
+    "rope.scaling.type": str,
+    "tokenizer.ggml.tokens": list,
+    "attention.sliding_window_pattern": int | list,
+    "attention.recurrent_layers": list,
+    "attention.rope_pattern": int | list,
+}
 _GEMMA_27B_LAYERS = 62  # the one size whose scores are scaled by hidden / heads
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
 
 class _Metadata(dict[str, Any]):
-    def __missing__(self, key: str) -> Any:
-        raise CheckpointError(f"the GGUF metadata lacks {key}")
+    """A value's type is checked when it is used, so an unknown key can hold anything."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise CheckpointError(f"the GGUF metadata lacks {key}")
+        value = super().__getitem__(key)
+        if not isinstance(value, _TYPES.get(key, int | float)):
+            raise CheckpointError(f"unsupported setting {key} = {value!r:.40} in the GGUF metadata")
+        return value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def settings(self, keys: dict[str, str]) -> Fields:
         return {name: self[key] for name, key in keys.items()}
@@ -88,10 +106,12 @@ def _sizes(own: _Metadata, tensors: Mapping[str, Tensor]) -> Fields:
     check_limits(settings)
     heads = settings["num_attention_heads"]
     size = own.get("attention.key_length") or settings["hidden_size"] // heads
+    check_limits({"head_dim": size})
     if own.get("attention.value_length", size) != size:
         raise CheckpointError("keys and values of different sizes are not supported")
+    settings["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
+    check_limits(settings)
     return settings | {
-        "num_hidden_layers": own["block_count"] - own.get("nextn_predict_layers", 0),
         "intermediate_size": own.get("feed_forward_length", 0),
         "num_key_value_heads": own.get("attention.head_count_kv", heads),
         "head_dim": size,
@@ -135,8 +155,9 @@ def _recurrence(family: Family, own: _Metadata, layers: int) -> Fields:
         return {}
     given = own.get("attention.recurrent_layers", own.get("full_attention_interval", 4))
     kinds = ["linear_attention" if flag else "full_attention" for flag in _pattern(given, layers)]
+    check_limits(settings := own.settings(_RECURRENCE))
     size = own["ssm.inner_size"] // own["ssm.time_step_rank"]
-    return own.settings(_RECURRENCE) | {"layer_types": kinds, "linear_value_head_dim": size}
+    return settings | {"layer_types": kinds, "linear_value_head_dim": size}
 
 
 def _rope(own: _Metadata, head_size: int, tables: Mapping[str, list[float]]) -> Fields:
@@ -148,6 +169,8 @@ def _rope(own: _Metadata, head_size: int, tables: Mapping[str, list[float]]) -> 
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise CheckpointError(f"unsupported rope type {kind!r}")
     if ROPE_TABLES[1] in tables:
+        if ROPE_TABLES[2] not in tables:
+            raise CheckpointError(f"tensor {ROPE_TABLES[2]} is missing")
         return rope | {
             "rope_type": "longrope",
             "long_factor": tables[ROPE_TABLES[1]],
@@ -194,7 +217,10 @@ def _with_tables(
 ) -> Spec:
     """Llama 3's scaling is a table of divisors. Gains and rates are stored ready for use."""
     scale, frequencies = own.get("rope.scaling.attn_factor", 1), spec.rope.frequencies
+    check_limits({"attention_factor": scale})
     if divisors := tables.get(ROPE_TABLES[0]):
+        if len(divisors) != len(frequencies):
+            raise CheckpointError(f"tensor {ROPE_TABLES[0]} must hold {len(frequencies)} factors")
         frequencies = tuple(f / d for f, d in zip(frequencies, divisors, strict=True))
     short = spec.short_rope and (spec.short_rope[0], replace(spec.short_rope[1], scale=scale))
     return replace(

@@ -1,61 +1,112 @@
-"""The models in the hub's cache that cake could serve: listing them, and deleting one."""
+"""The models in the hub's cache that cake could serve: finding, listing and deleting them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
-from huggingface_hub import CachedRepoInfo, errors, scan_cache_dir
+from huggingface_hub import constants, errors, scan_cache_dir
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from cake.checkpoint import folder, gguf_file
+from cake.checkpoint import folder, gguf_file, gguf_names
 from cake.checkpoint.families import find_family
-from cake.checkpoint.locate import cached_folder, cached_gguf, choose_gguf, is_model_file
 from cake.checkpoint.spec import CheckpointError
 
+_ABANDONED_SECONDS = 3600
 
-def _repositories() -> list[CachedRepoInfo]:
+
+def is_repository(name: str) -> bool:
     try:
-        return [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
-    except errors.CacheNotFound:
-        return []
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
 
 
-def _models(repo: CachedRepoInfo) -> Iterator[tuple[str, int]]:
+def _root(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+
+
+def _branches(repo: str) -> dict[str, Path]:
+    """Each one's snapshot."""
+    refs, snapshots = _root(repo) / "refs", _root(repo) / "snapshots"
+    files = filter(Path.is_file, refs.rglob("*"))
+    return {str(ref.relative_to(refs)): snapshots / ref.read_text() for ref in files}
+
+
+def cached_folder(repo: str) -> Path | None:
+    snapshot = _branches(repo).get("main")
+    if snapshot and (snapshot / folder.CONFIG).exists():
+        return snapshot if all(path.exists() for path in folder.files(snapshot)) else None
+    return None
+
+
+def _ggufs(repo: str) -> dict[str, Path]:
+    """Those that are whole. Fetching one moves `main` on, and leaves the others on no branch."""
+    branches, found = _branches(repo), {}
+    left = set(_root(repo).glob("snapshots/*")).difference(branches.values())
+    oldest_first = sorted(left, key=lambda snapshot: snapshot.stat().st_mtime_ns)
+    for snapshot in filter(None, [*oldest_first, branches.get("main")]):
+        files = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf"))
+        for name in gguf_names.models(files).values():
+            if all(part.exists() for part in gguf_file.files(snapshot / name)):
+                found[name] = snapshot / name
+    return found
+
+
+def cached_gguf(repo: str, wanted: str) -> Path | None:
     with suppress(CheckpointError):
-        if path := cached_folder(repo.repo_id):
+        return (known := _ggufs(repo)).get(gguf_names.choose(known, wanted))
+    return None
+
+
+def drop_abandoned(repo: str) -> None:
+    """A killed download leaves a part under a name of its own, which the client never resumes."""
+    for part in _root(repo).glob("blobs/*.*.incomplete"):
+        with suppress(OSError):
+            if part.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                part.unlink()
+
+
+def _models(repo: str) -> Iterator[tuple[str, list[Path]]]:
+    with suppress(CheckpointError):
+        if path := cached_folder(repo):
             find_family(folder.read_json(path / folder.CONFIG).get("model_type"), gguf=False)
-            yield repo.repo_id, sum(file.stat().st_size for file in folder.files(path))
-    for revision in repo.revisions:
-        for file in revision.files:
-            name = file.file_path.relative_to(revision.snapshot_path).as_posix()
-            first = is_model_file(name) and gguf_file.parts(name)[0] == name
-            if first and (path := cached_gguf(repo.repo_id, name)):
-                size = sum(part.stat().st_size for part in gguf_file.files(path))
-                yield f"{repo.repo_id}:{name}", size
+            yield repo, folder.files(path)
+    for name, path in _ggufs(repo).items():
+        yield f"{repo}:{name}", gguf_file.files(path)
 
 
 def downloaded() -> dict[str, int]:
     """Each model's size in bytes."""
-    return dict(sorted(model for repo in _repositories() for model in _models(repo)))
+    roots = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
+    repos = (root.name.removeprefix("models--").replace("--", "/") for root in roots)
+    return {
+        model: sum(file.stat().st_size for file in files)
+        for repo in filter(is_repository, repos)
+        for model, files in sorted(_models(repo))
+    }
 
 
 def delete(model: str) -> None:
     """Only ever a download, and only its own files: a repository may hold other models."""
-    name, _, file = model.partition(":")
-    known = downloaded()
-    if file:
-        files_here = [key.partition(":")[2] for key in known if key.startswith(f"{name}:")]
-        with suppress(CheckpointError):
-            file = choose_gguf(files_here, file)
-    if (f"{name}:{file}" if file else model) not in known:
+    repo, _, wanted = model.partition(":")
+    names = []
+    if is_repository(repo) and wanted and cached_gguf(repo, wanted):
+        names = gguf_names.parts(gguf_names.choose(_ggufs(repo), wanted))
+    elif is_repository(model):
+        names = [file.name for file in dict(_models(repo)).get(repo, [])]
+    if not names:
         raise CheckpointError(f"{model} is not a downloaded model; see `cakectl models`")
-    root = None if file else cached_folder(name)
-    names = {path.name for path in folder.files(root)} if root else set(gguf_file.parts(file))
-    cache = scan_cache_dir()
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
     files = [
         entry
-        for repo in cache.repos
-        if (repo.repo_type, repo.repo_id) == ("model", name)
-        for revision in repo.revisions
+        for cached in cache.repos
+        if (cached.repo_type, cached.repo_id) == ("model", repo)
+        for revision in cached.revisions
         for entry in revision.files
-        if entry.file_path.relative_to(revision.snapshot_path).as_posix() in names
+        if str(entry.file_path.relative_to(revision.snapshot_path)) in names
     ]
     cache.delete_files(*files).execute()  # which keeps content that anything else links to
+    drop_abandoned(repo)

@@ -73,7 +73,7 @@ def match(
     """The spec with the arrangement that was found, and the tensors under our names."""
     spec = _arranged(spec, stored, gguf)
     tensors, unused = {}, set(stored)
-    for name, shape in spec.shapes(range(spec.layers)).items():
+    for name, shape in _expected(spec):
         choices = list(_stored_names(spec, name, gguf))
         if name == "head" and tied:
             choices += _stored_names(spec, "embedding", gguf)
@@ -93,8 +93,14 @@ def match(
 
 def stored_biases(spec: Spec) -> set[str]:
     """Their names in safetensors."""
-    ours = (name for name in spec.shapes(range(spec.layers)) if name.endswith(".bias"))
+    ours = (name for name, _ in _expected(spec) if name.endswith(".bias"))
     return {theirs for name in ours for theirs in _stored_names(spec, name, gguf=False)}
+
+
+def _expected(spec: Spec) -> Iterator[tuple[str, Shape]]:
+    """A layer at a time, since wrong settings can call for millions."""
+    for layer in range(spec.layers):
+        yield from spec.shapes(range(layer, layer + 1)).items()
 
 
 def _stored_names(spec: Spec, name: str, gguf: bool) -> Iterator[str]:

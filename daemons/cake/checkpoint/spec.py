@@ -5,11 +5,13 @@ tied embeddings lists the same stored tensor under both "embedding" and "head". 
 made of several stored tensors has companions, such as "NAME:scales".
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal
 
 DENSE_KINDS = ("F32", "F16", "BF16")
+MOST_TENSORS = 500_000  # so that a stage's list of them fits in one frame
 # Slots that a checkpoint may store as one matrix, each one's rows after the last one's.
 JOINS = {
     "qkv": ("query", "key", "value"),
@@ -21,6 +23,7 @@ JOINS = {
 
 Shape = tuple[int, ...]
 LayerKind = Literal["full", "window", "recurrent"]
+Progress = Callable[[str, int, int], None]  # what is happening, bytes done, bytes in all
 
 
 class CheckpointError(Exception):

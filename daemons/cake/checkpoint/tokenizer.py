@@ -48,6 +48,7 @@ _ENDS_OF_TURN = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "<|return|>", "<|call|>", "[|endofturn|]"),
 }
+_LISTS: dict[str, Any] = {"tokens": str, "merges": str, "token_type": int, "scores": int | float}
 
 Fields = dict[str, Any]
 
@@ -57,7 +58,7 @@ def check_tokenizer(fields: Fields) -> None:
     kind, splitter = fields.get("tokenizer.ggml.model"), fields.get("tokenizer.ggml.pre")
     if kind not in ("llama", "gpt2"):
         raise CheckpointError(f"unsupported tokenizer {kind!r}; cake reads 'llama' and 'gpt2'")
-    if kind == "gpt2" and splitter not in _SPLITS:
+    if kind == "gpt2" and str(splitter) not in _SPLITS:
         raise CheckpointError(
             f"unsupported pre-tokenizer {splitter or 'default'!r}; "
             f"cake knows {', '.join(sorted(_SPLITS))}"
@@ -65,6 +66,13 @@ def check_tokenizer(fields: Fields) -> None:
     for key in ("tokens", "merges" if kind == "gpt2" else "scores"):
         if f"tokenizer.ggml.{key}" not in fields:
             raise CheckpointError(f"the GGUF metadata lacks tokenizer.ggml.{key}")
+    for key, item in _LISTS.items():
+        if (values := fields.get(name := f"tokenizer.ggml.{key}")) is None:
+            continue
+        if type(values) is not list or (values and not isinstance(values[0], item)):
+            raise CheckpointError(f"{name} in the GGUF metadata has the wrong type")
+        if key != "merges" and len(values) != len(fields["tokenizer.ggml.tokens"]):
+            raise CheckpointError(f"{name} in the GGUF metadata has the wrong length")
 
 
 def write_tokenizer(fields: Fields, folder: Path) -> tuple[int, ...]:
@@ -76,12 +84,15 @@ def write_tokenizer(fields: Fields, folder: Path) -> tuple[int, ...]:
     named = {
         name: index
         for name in ("bos", "eos", "eot", "eom", "unknown")
-        if (index := own.get(f"{name}_token_id")) is not None and 0 <= index < len(texts)
+        if type(index := own.get(f"{name}_token_id")) is int and 0 <= index < len(texts)
     }
     pieces = own["model"] == "llama"
     named = ({"unknown": 0, "bos": 1, "eos": 2} if pieces else {}) | named
     stops = _stop_ids(texts, types, named)
-    tokenizer = _sentence_pieces(own, texts, types) if pieces else _byte_pairs(own, texts)
+    if pieces:
+        tokenizer = _sentence_pieces(own, texts, types, texts[named["unknown"]])
+    else:
+        tokenizer = _byte_pairs(own, texts)
     tokenizer.add_tokens(_added(own, texts, types, stops))
     if own.get("add_bos_token", pieces or own.get("pre") in _WHOLE_WORDS) and "bos" in named:
         first = {"id": "first", "ids": [named["bos"]], "tokens": [texts[named["bos"]]]}
@@ -145,7 +156,7 @@ def _byte_pairs(own: Fields, texts: list[str]) -> Tokenizer:
     return tokenizer
 
 
-def _sentence_pieces(own: Fields, texts: list[str], types: list[int]) -> Tokenizer:
+def _sentence_pieces(own: Fields, texts: list[str], types: list[int], unknown: str) -> Tokenizer:
     """Any two pieces merge if they spell a token, the best scored first.
 
     Runs of spaces all score the same and grow from the left, so the longer goes first.
@@ -161,7 +172,6 @@ def _sentence_pieces(own: Fields, texts: list[str], types: list[int]) -> Tokeniz
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in vocabulary and text[cut:] in vocabulary
     ]
-    unknown = texts[own.get("unknown_token_id", 0)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     into: list[Any] = [normalizers.Replace(" ", "▁")]
     back: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -177,4 +187,6 @@ def _templates(fields: Fields) -> Fields:
         "tool_use": fields.get("tokenizer.chat_template.tool_use"),
     }
     listed = [{"name": name, "template": text} for name, text in found.items() if text]
+    if not all(isinstance(entry["template"], str) for entry in listed):
+        raise CheckpointError("tokenizer.chat_template in the GGUF metadata is not text")
     return {"chat_template": listed} if found["default"] else {}
