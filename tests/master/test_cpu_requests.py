@@ -118,6 +118,30 @@ def test_models_with_no_request_divide_the_cpus_only_while_both_compute(cluster)
     eventually(lambda: cluster.used("a") == cluster.used("b") == cluster.cpus)
 
 
+def test_a_later_request_cannot_pass_one_that_waits_only_for_a_job(cluster):
+    body = {"model": "night", "prompt": "Once", "max_tokens": 500, "ignore_eos": True}
+    line = {"method": "POST", "url": "/v1/completions", "body": body}
+    lines = [(n, json.dumps(line | {"custom_id": str(n)}).encode()) for n in range(1, 3000)]
+    upload = cluster.control.ask("job_open")
+    cluster.control.ask("job_add", upload=upload, lines=lines)
+    cluster.control.ask("submit", upload=upload, name=None, source=str(cluster.source), cpus="1")
+    eventually(lambda: cluster.model("night").get("stages"))
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(cluster.load, "whole", cpus="all")
+        try:
+            eventually(lambda: cluster.model("whole").get("state") == "waiting for CPUs")
+            with pytest.raises(CommandError, match="night holds 1 and whole is ahead in the queue"):
+                cluster.control.ask("plan", id="small", source=str(cluster.source), cpus="1")
+        finally:
+            cluster.control.ask("cancel", id=upload)
+        loading.result()
+
+
+def test_a_plan_checks_the_draft_model(cluster):
+    with pytest.raises(CommandError, match="cannot serve /nowhere"):
+        cluster.control.ask("plan", id="a", source=str(cluster.source), draft="/nowhere")
+
+
 def test_all_waits_until_the_cpus_are_free_and_then_keeps_others_waiting(cluster):
     cluster.load("first", cpus="1")
     command = [BIN / "cakectl", "--socket", cluster.master.socket, "load", cluster.source]
@@ -125,6 +149,9 @@ def test_all_waits_until_the_cpus_are_free_and_then_keeps_others_waiting(cluster
         eventually(lambda: cluster.model("whole").get("state") == "waiting for CPUs")
         assert "first holds 1" in cluster.model("whole")["error"]
         assert loading.poll() is None
+        assert cluster.control.ask("plan", id="small", source=str(cluster.source), cpus="1")[
+            "stages"
+        ]
         cluster.control.ask("unload", id="first")
     assert loading.returncode == 0
     with pytest.raises(CommandError, match=r"needs a CPU to share.*whole holds 2"):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from cake.cluster.costs import Placed
 from cake.cluster.placement import PlanError
 from cake.host.builds import CHOICES
 from cake.master import discovery
+from cake.master.cpus import Kept, keep_for
 from cake.master.deployment import Deployment, Shared
 from cake.master.nodes import Nodes
 from cake.master.state import State, Wanted
@@ -45,7 +47,7 @@ class Cluster:
         self._answers, self._changes = 0, Changes()
         discovered_at = trio.current_time() + (discovery.WAIT if search else 0)
         self.shared = Shared(
-            nodes, state, folder / "catalog", self._taken, discovered_at, worker_wait
+            nodes, state, folder / "catalog", self._taken, self._kept, discovered_at, worker_wait
         )
 
     def models(self) -> list[Deployment]:
@@ -57,6 +59,13 @@ class Cluster:
     def _taken(self, but: str) -> Iterator[Placed]:
         others = (model for model in self.models() if model.id != but)
         return (stage for model in others for stage in model.placed())
+
+    def _kept(self, behind: str) -> Kept:
+        earlier = takewhile(lambda model: model.id != behind, self.models())
+        own = (model for model in self.models() if model.id not in (behind, *self.borrowed))
+        lasting = [stage for model in own for stage in model.placed()]
+        waiters = filter(None, (model.waiter for model in earlier))
+        return keep_for(waiters, self.shared.nodes.up(), lasting)
 
     def problem(self) -> str | None:
         wanted = (model for model in self.models() if model.id not in self.borrowed)

@@ -86,11 +86,9 @@ class Commands:
 
     async def plan(self, arguments: Arguments, send: Send) -> None:
         model = Deployment(self._wanted(arguments), self._cluster.shared)
-        async with _watching(model, send):
-            checkpoint, _ = await model.read()
-            async with model.planning(checkpoint) as planner:
-                nodes, layout = self._cluster.shared.nodes.up(), self._state.layout(model.wanted)
-                result = planner.describe(planner.plan_near(nodes, layout))
+        async with _watching(model, send), model.planning(*await model.read()) as planner:
+            nodes, layout = self._cluster.shared.nodes.up(), self._state.layout(model.wanted)
+            result = planner.describe(planner.plan_near(nodes, layout))
         await send({"result": result})
 
     async def pull(self, arguments: Arguments, send: Send) -> None:

@@ -2,9 +2,13 @@
 
 CPUs that a model asked for are its own. One CPU stays over on a node for as long as models with
 no request run there.
+
+Waiting models are served in order, but none blocks a node for good: CPUs are kept for one only
+while nothing stands in its way there but jobs, which end by themselves.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from cake.cluster.costs import Placed
 from cake.cluster.cpus import Claim, Sockets, allocate
@@ -13,9 +17,20 @@ from cake.host.requests import CpuRequest
 from cake.master.node import Node
 from cake.master.state import Wanted
 
+Kept = Mapping[str, Sequence[Claim]]  # for waiting models, by node
+
 
 class CpusBusyError(ShortfallError):
     """It could be done once other models let go of their CPUs."""
+
+    def __init__(self, message: str, nodes: Collection[str]) -> None:
+        super().__init__(message)
+        self.nodes = nodes  # the keys of those that it waits for
+
+
+class Waiter(NamedTuple):
+    wanted: Wanted
+    nodes: Collection[str]
 
 
 def _sockets(node: Node) -> Sockets:
@@ -42,9 +57,15 @@ def refuse_impossible(wanted: Wanted, nodes: Sequence[Node], dialled: bool = Fal
 class Claims:
     """What the model may claim on each node, given the other models' stages."""
 
-    def __init__(self, wanted: Wanted, nodes: Sequence[Node], taken: Iterable[Placed]) -> None:
-        self._wanted, self._tenant = wanted, wanted.tenant or wanted.id
-        self._held: dict[str, list[Claim]] = {node.key: [] for node in nodes}
+    def __init__(
+        self,
+        wanted: Wanted,
+        nodes: Sequence[Node],
+        taken: Iterable[Placed],
+        kept: Kept | None = None,
+    ) -> None:
+        self._wanted, self._tenant, self._kept = wanted, wanted.tenant or wanted.id, kept or {}
+        self._held = {node.key: list(self._kept.get(node.key, ())) for node in nodes}
         for stage in taken:
             self._held.setdefault(stage.slot.node, []).append(stage.slot.claim)
         self.granted: dict[str, Claim] = {}
@@ -78,15 +99,28 @@ class Claims:
         return max(count, 1) / sum(map(len, _sockets(node)))
 
     def explain(self) -> str:
+        def use(claim: Claim, node: Node) -> str:
+            if claim in self._kept.get(node.key, ()):
+                return f"{claim.tenant} is ahead in the queue for {len(claim.cpus) or 1}"
+            held = f"holds {len(claim.cpus)}" if claim.cpus else "keeps at least 1"
+            return f"{claim.tenant} {held}"
+
         def holders(node: Node) -> str:
-            uses = {
-                f"{c.tenant} holds {len(c.cpus)}" if c.cpus else f"{c.tenant} keeps at least 1"
-                for c in self._held[node.key]
-            }
+            uses = {use(claim, node) for claim in self._held[node.key]}
             return f"on {node.name} ({node.status()['resources']}) {' and '.join(sorted(uses))}"
 
         wish = f"'{self._wanted.cpus}'" if self._wanted.cpus else "a CPU to share"
         return f"it needs {wish}, but {'; '.join(map(holders, self.busy))}"
+
+
+def keep_for(waiters: Iterable[Waiter], nodes: Sequence[Node], lasting: Sequence[Placed]) -> Kept:
+    """What each would get in turn if only the `lasting` stages were left."""
+    kept: dict[str, list[Claim]] = {}
+    for waiter in waiters:
+        for key, claim in Claims(waiter.wanted, nodes, lasting, kept).granted.items():
+            if key in waiter.nodes:
+                kept.setdefault(key, []).append(claim)
+    return kept
 
 
 def _cpus(claims: Iterable[Claim]) -> set[int]:

@@ -23,7 +23,7 @@ from cake.cluster.costs import Placed
 from cake.cluster.placement import Plan, PlanError, ShortfallError
 from cake.host.requests import describe_request
 from cake.master.choosing import Chooser
-from cake.master.cpus import CpusBusyError
+from cake.master.cpus import CpusBusyError, Kept, Waiter
 from cake.master.drafting import Pair, check_pair, following
 from cake.master.engine import Engine
 from cake.master.nodes import Nodes
@@ -51,6 +51,7 @@ class Shared:
     state: State
     catalog: Path
     taken: Callable[[str], Iterable[Placed]]  # the stages of every model but this one
+    kept: Callable[[str], Kept]  # the CPUs for models that wait ahead of this one
     discovered_at: float  # when discovery has had its time
     worker_wait: float
 
@@ -63,6 +64,7 @@ class Deployment:
         self.state, self.closing, self.has_served = "reading", False, False
         self.error: str | None = None
         self.plans: list[Plan] = []  # the one in use, and the one that it is moving to
+        self.waiter: Waiter | None = None  # while it waits for CPUs
         self._progress, self._log = Progress("", 0, 0), ProgressLog(model=self.id)
         self._pipeline: Pipeline | None = None
         self._coming: Pipeline | None = None  # while its weights are fetched
@@ -121,7 +123,7 @@ class Deployment:
             log.error(f"model {state}", model=self.id, error=error)
         elif state != self.state:
             log.info(f"model {state}", model=self.id)
-        self.state, self.error = state, error
+        self.state, self.error, self.waiter = state, error, None
         self._nodes.changes.announce()
         if state not in _ANSWERING:
             self.engine.fail_all(str(self.problem()))
@@ -135,11 +137,12 @@ class Deployment:
         self._log.note(self._progress)
 
     @asynccontextmanager
-    async def planning(self, checkpoint: Checkpoint) -> AsyncIterator[Planner]:
+    async def planning(self, checkpoint: Checkpoint, folder: Path) -> AsyncIterator[Planner]:
         """Begins once the workers have answered, or the time for that is up."""
+        await self._choose_drafts(checkpoint, folder)
         small = (await self._draft.read())[0] if self._draft else None
         taken = partial(self._shared.taken, self.id)
-        planner = Planner(self.wanted, checkpoint, self._nodes, taken, small)
+        planner = Planner(self.wanted, checkpoint, self._nodes, taken, small, self._kept)
         with self._nodes.including(planner.hosts):
             self.state = "waiting for workers"
             await trio.sleep_until(self._shared.discovered_at)
@@ -150,16 +153,19 @@ class Deployment:
                 await node.time_link()
             yield planner
 
+    def _kept(self) -> Kept:
+        """A model that is healing does not queue again."""
+        return {} if self.has_served else self._shared.kept(self.wanted.tenant or self.id)
+
     async def run(self) -> None:
         """Returns if the files change. Raises CheckpointError or PlanError if nothing would do."""
         self.state, self._prompts = "reading", None
         checkpoint, folder = await self.read()
-        await self._choose_drafts(checkpoint, folder)
         async with background() as nursery:
             nursery.start_soon(self._read_tokenizer, folder)
             words = str(folder / "tokenizer.json"), checkpoint.spec.vocabulary, checkpoint.stop_ids
             nursery.start_soon(self.engine.guides.run, Vocabulary(*words))
-            async with self.planning(checkpoint) as planner:
+            async with self.planning(checkpoint, folder) as planner:
                 while self.state != "failed" or await self.read() == (checkpoint, folder):
                     self.plans = [await self._find_plan(planner)]
                     await self._serve(checkpoint, planner)
@@ -212,8 +218,11 @@ class Deployment:
                 return self._plan_now(planner)
             except ShortfallError as error:
                 self.plans = []
-                lack = "CPUs" if isinstance(error, CpusBusyError) else "capacity"
-                self.enter(f"waiting for {lack}", str(error))
+                if isinstance(error, CpusBusyError):
+                    self.enter("waiting for CPUs", str(error))
+                    self.waiter = Waiter(self.wanted, error.nodes)
+                else:
+                    self.enter("waiting for capacity", str(error))
 
     def _plan_now(self, planner: Planner) -> Plan:
         return self._chooser.plan(planner, self._shared.state.layout(self.wanted), self.has_served)

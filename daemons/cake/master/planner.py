@@ -25,7 +25,7 @@ from cake.cluster.placement import (
     remaining,
 )
 from cake.host.requests import describe_request
-from cake.master.cpus import Claims, CpusBusyError, refuse_impossible
+from cake.master.cpus import Claims, CpusBusyError, Kept, refuse_impossible
 from cake.master.demand import demand_of
 from cake.master.node import Node
 from cake.master.nodes import Nodes
@@ -82,9 +82,10 @@ class Planner:
         nodes: Nodes,
         taken: Callable[[], Iterable[Placed]],
         draft: Checkpoint | None = None,
+        kept: Callable[[], Kept] = dict,
     ) -> None:
         """`taken` gives the other models' stages. Raises PlanError if no cluster would do."""
-        self._wanted, self._nodes, self._taken = wanted, nodes, taken
+        self._wanted, self._nodes, self._taken, self._kept = wanted, nodes, taken, kept
         self.dtype = "bfloat16" if wanted.dtype == "auto" else wanted.dtype
         spec, tensors = checkpoint.spec, checkpoint.tensors
         self._demand = demand_of(spec, tensors, self.dtype)
@@ -168,7 +169,7 @@ class Planner:
         return remaining(slots, self._taken())
 
     def _claims(self, nodes: Sequence[Node]) -> Claims:
-        return Claims(self._wanted, nodes, self._taken())
+        return Claims(self._wanted, nodes, self._taken(), self._kept())
 
     def _pins(self, nodes: Sequence[Node]) -> tuple[Pin, ...]:
         if self._wanted.topology_text is None:
@@ -191,7 +192,7 @@ class Planner:
             if not (claims := self._claims(nodes)).busy:
                 raise
         self._plan(nodes, self._slots(nodes, busy_too=True))  # which raises if more is lacking
-        raise CpusBusyError(claims.explain())
+        raise CpusBusyError(claims.explain(), {node.key for node in claims.busy})
 
     def _plan(self, nodes: Sequence[Node], slots: list[Slot]) -> Plan:
         if not slots:
