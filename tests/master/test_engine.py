@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from cake.api.errors import ApiError
 from cake.master.drafting import Pair, following
 from cake.master.engine import MOST_REQUESTS, Engine
-from cake.scheduling.drafts import Lookup
+from cake.scheduling.drafts import Lookup, RowCost
 from cake.service.tasks import background
 from tests.families import random_model
 from tests.master.rings import Ring, answer, answers, request, serving
@@ -207,7 +207,10 @@ async def test_grammars(tiny, catalog, nursery):
         value = json.loads(tokenizer.decode(result.text))
         assert set(value["words"]) <= {"rain", "snow"} and len(value["name"]) <= 12
     expected = [result.text for result in plain]
-    for guessers in (guessing(texts_of(plain), 11).guessers, lambda _: nullcontext(Lookup())):
+    for guessers in (
+        guessing(texts_of(plain), 11).guessers,
+        lambda _: nullcontext(Lookup(RowCost())),
+    ):
         engine.guessers, accepted = guessers, engine.totals["accepted_tokens"]
         assert (await one_by_one(roomy, requests[:1], engine))[0].text == expected[0]
         assert [r.text for r in await disturbed(engine, [cramped, roomy], requests)] == expected

@@ -13,7 +13,7 @@ from cake.master.nodes import Nodes
 from cake.master.planner import Planner
 from cake.master.state import Wanted
 from cake.net.address import Address
-from cake.scheduling.drafts import Lookup
+from cake.scheduling.drafts import Lookup, RowCost
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Scheduler
 from cake.scheduling.sequence import Sequence
@@ -54,7 +54,7 @@ def upset(nodes, chooser, plan, rng):
 
 def new_sequence(rng):
     prompt = rng.choices([1, 2, 3], k=rng.randint(1, 9))
-    guesser, background = Lookup() if rng.random() < 0.1 else None, rng.random() < 0.3
+    guesser, background = Lookup(RowCost()) if rng.random() < 0.1 else None, rng.random() < 0.3
     return Sequence(prompt, len(prompt) + rng.randint(1, 4), frozenset({0}), guesser, background)
 
 

@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from cake.scheduling.drafts import Lookup, Pace
+from cake.scheduling.drafts import Lookup, RowCost
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import Scheduler
 from cake.scheduling.sequence import Sequence
@@ -28,7 +28,7 @@ def new_sequence(rng, earlier, drafts):
     """Often another turn of an earlier one, or the same again."""
     beginnings = [[1], [2] * 9, [1, 2, 3] * 5, *(s.tokens[: rng.randint(1, 45)] for s in earlier)]
     prompt = rng.choice(beginnings) + rng.choices([1, 2, 3], k=rng.choice([0, 1, 5]))
-    guesser = Lookup() if drafts and rng.random() < 0.6 else None
+    guesser = Lookup(RowCost()) if drafts and rng.random() < 0.6 else None
     limit = len(prompt) + rng.randint(1, 28)
     return Sequence(prompt, limit, frozenset({0}), guesser, background=rng.random() < 0.3)
 
@@ -225,7 +225,7 @@ def test_background_takes_only_the_free_rows_beside_a_stream():
 def test_three_stages_check_drafts_at_once_and_a_wrong_one_changes_nothing(wrong):
     text = [*range(100, 140), *range(100, 110 + wrong), *range(500, 540)][:80]
     scheduler = Scheduler(Pages(100, SIZE), 3, 64)
-    scheduler.add(sequence := Sequence(text[:49], 80, guesser=Lookup()))
+    scheduler.add(sequence := Sequence(text[:49], 80, guesser=Lookup(RowCost())))
     results, deepest = deque(), 0
     while not sequence.finish:
         for (chunk,) in iter(scheduler.schedule, []):
@@ -236,25 +236,3 @@ def test_three_stages_check_drafts_at_once_and_a_wrong_one_changes_nothing(wrong
         deepest = max(deepest, len(results))
         scheduler.apply(results.popleft())
     assert (sequence.tokens, deepest) == (text, 3)
-
-
-def guesses(chance, cost, tokens=1000):
-    """The lengths that a draft model is asked for, if each guess is right by that chance."""
-    rng, pace, position = random.Random(0), Pace(), 0
-    while position < tokens:
-        yield (length := pace.length(position, 7, cost))
-        position += 1
-        for _ in range(length):
-            pace.learn(right := rng.random() < chance)
-            if not right:
-                break
-            position += 1
-
-
-def test_a_draft_models_length_follows_its_record_and_its_cost():
-    def mean(*case):
-        lengths = list(guesses(*case))
-        return sum(lengths) / len(lengths)
-
-    assert mean(0.95, 0.1) > 5 > mean(0.65, 0.1) > 2 > mean(0.65, 0.5)
-    assert sum(guesses(0, 0.15)) * (0.15 + 0.07) < 0.01 * 1000

@@ -173,7 +173,7 @@ class Deployment:
     async def _choose_drafts(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._draft, self.engine.guessers = None, None
         if self.wanted.draft == "ngram" and not checkpoint.spec.recurrence:
-            self.engine.guessers = lambda _: nullcontext(Lookup())
+            self.engine.guessers = lambda _: nullcontext(Lookup(self.engine.row_cost))
         if (source := self.wanted.draft) in ("ngram", "off"):
             return
 

@@ -21,7 +21,7 @@ from cake.checkpoint.catalog import Checkpoint
 from cake.checkpoint.spec import CheckpointError
 from cake.master.engine import Engine
 from cake.master.generation import Generation
-from cake.scheduling.drafts import Lookup, Pace
+from cake.scheduling.drafts import ROW_COST, Lookup, Pace
 from cake.scheduling.sequence import Sequence
 
 _FURTHEST = 32  # tokens ahead
@@ -67,7 +67,7 @@ class Follower:
     def __init__(self, pair: Pair, request: Request, stack: ExitStack) -> None:
         self._target, self._helper, self._vocabulary = pair
         self._request, self._stack, self._checked = request, stack, 0
-        self._lookup, self._pace = Lookup(), Pace()
+        self._lookup, self._pace = Lookup(self._target.row_cost), Pace()
         self._generation: Generation | None = None
         self._asked = self._wanted = 0  # at which length, and for how many guesses
         self._deadline, self._by_model = 0.0, False
@@ -76,7 +76,7 @@ class Follower:
         if self._asked != len(tokens):
             self._asked, self._wanted = len(tokens), 0
             if not self._lookup.propose(tokens, [], most, sure=True):
-                self._wanted = self._pace.length(len(tokens), most, self._cost())
+                self._wanted = self._pace.length(len(tokens), most, self._cost() + ROW_COST)
             expected = (self._target.step_seconds or 0.1) * (1 + self._wanted * self._cost())
             self._deadline = trio.current_time() + _PATIENCE * expected
         if not (own := self._wanted and self._run_to(tokens, len(tokens) + self._wanted)):

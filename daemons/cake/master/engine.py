@@ -19,7 +19,7 @@ from cake.master.counts import TOTALS, Histogram, moved
 from cake.master.generation import Generation
 from cake.master.guides import Guides, Result
 from cake.master.pipeline import Ring
-from cake.scheduling.drafts import Guesser
+from cake.scheduling.drafts import Guesser, RowCost
 from cake.scheduling.pages import Pages
 from cake.scheduling.scheduler import LONGEST_DRAFT, Scheduler
 from cake.scheduling.sequence import Chunk, Sequence
@@ -44,6 +44,7 @@ class Engine:
         self.first_token, self.between_tokens = Histogram(), Histogram()
         self.stages, self.last_sent = 1, 0.0
         self.step_seconds: float | None = None  # round the ring, for steps of a few rows
+        self.row_cost = RowCost()
         self._generations: dict[Sequence, Generation] = {}
         self._open = Counter[bool]()  # by whether they are in the background
         self._scheduler: Scheduler | None = None
@@ -192,6 +193,7 @@ class Engine:
             if rows <= LONGEST_DRAFT:  # a stall says little about the next step
                 seconds = min(trio.current_time() - sent, 2 * (self.step_seconds or math.inf))
                 self.step_seconds = moved(self.step_seconds, seconds)
+                self.row_cost.learn(len(spans), rows, seconds)
             if sampled.scores or None in sampled.tokens:
                 self._examine(ring, sampled, chunks, spans)
             for sequence in scheduler.apply(list(sampled.tokens)):

@@ -4,13 +4,14 @@ from collections import defaultdict
 from typing import Protocol
 
 SURE = 8  # tokens of agreement from which a guess is trusted at full length
+ROW_COST = 0.07  # what one more row usually adds to a short step
 
-_SHORTEST = 3  # the least agreement that is worth a guess
+_SHORTEST = 3  # the least agreement that is worth a guess, whatever a row costs
 _CAUTIOUS = 3  # tokens guessed from less than a sure agreement
 _CANDIDATES = 16
 _LONGEST = 32
-_MEMORY = 0.95  # what a draft model's record counts for after one more guess
-_ROW_COST = 0.07  # what one more row adds to a short step
+_MEMORY = 0.95  # what a record counts for after one more guess or timing
+_LEAST_ROW_COST = 0.02  # timings cannot tell less than this from nothing
 _FIRST_REST, _LONGEST_REST = 8, 256  # tokens
 
 
@@ -28,11 +29,34 @@ class Guesser(Protocol):
         """The oldest guess of the draft has been checked."""
 
 
-class Pace:
-    """How many guesses to ask of a draft model. One that does not pay is tried ever more rarely."""
+class RowCost:
+    """What a guess adds to a step: next to nothing where memory binds, and much with experts.
+
+    A machine's speed drifts, so only neighbouring steps are compared.
+    """
 
     def __init__(self) -> None:
-        self._right, self._tried = 1.3, 2.0
+        self._sum, self._count, self._last = 2 * ROW_COST, 2.0, (0, 0, 0.0)
+
+    @property
+    def share(self) -> float:
+        return max(self._sum / self._count, _LEAST_ROW_COST)
+
+    def learn(self, sequences: int, rows: int, seconds: float) -> None:
+        (others, before, then), self._last = self._last, (sequences, rows, seconds)
+        alike = others == sequences and min(seconds, then) > 0
+        if alike and 0 < abs(rows - before) <= max(rows, before) - sequences <= _CAUTIOUS:
+            share = (seconds - then) / min(seconds, then) / (rows - before)
+            self._sum = self._sum * _MEMORY + min(max(share, -1), 1)
+            self._count = self._count * _MEMORY + 1
+
+
+class Pace:
+    """How many guesses to ask of a source. One that does not pay is tried ever more rarely."""
+
+    def __init__(self, right: float = 1.3, tried: float = 2) -> None:
+        """It begins as if it had that record."""
+        self._right, self._tried = right, tried
         self._rest, self._resume = _FIRST_REST, 0
         self._late, self._silent = _FIRST_REST, 0
 
@@ -50,11 +74,11 @@ class Pace:
         self._silent = position + self._late
 
     def length(self, position: int, most: int, cost: float) -> int:
-        """`cost` is the time of a guess, as a share of the time of a step."""
+        """`cost` is the time to make and check a guess, as a share of the time of a step."""
 
         def speed(count: int) -> float:
             tokens = sum(self.chance**n for n in range(count + 1))
-            return tokens / (1 + count * (cost + _ROW_COST))
+            return tokens / (1 + count * cost)
 
         if position < self._silent:
             return 0
@@ -67,12 +91,17 @@ class Pace:
 
 
 class Lookup:
-    """Guesses from where the sequence said the same thing before."""
+    """Guesses from where the sequence said the same thing before.
 
-    def __init__(self) -> None:
+    Failing that, it takes long shots from the last token or two, for as long as they pay.
+    """
+
+    def __init__(self, cost: RowCost) -> None:
         self._after: dict[tuple[int, int], list[int]] = defaultdict(list)  # where each pair ends
+        self._latest: dict[int, int] = {}  # where each token last ended
         self._indexed = 2
         self._needed = _SHORTEST
+        self._cost, self._pace, self._long_shot = cost, Pace(2, 8), False
 
     def prepare(self, tokens: list[int], most: int) -> bool:
         return True
@@ -80,19 +109,29 @@ class Lookup:
     def propose(self, tokens: list[int], draft: list[int], most: int, sure: bool) -> list[int]:
         for end in range(self._indexed, len(tokens)):
             self._after[tokens[end - 2], tokens[end - 1]].append(end)
+            self._latest[tokens[end - 1]] = end
         self._indexed = max(self._indexed, len(tokens))
         tail = tokens[-_LONGEST:] + draft
         ends = self._after.get((tail[-2], tail[-1]), [])[-_CANDIDATES:] if len(tail) > 1 else []
         length, end = max(((_agreement(tokens, end, tail), end) for end in ends), default=(0, 0))
-        if length < max(self._needed, SURE * sure):
+        trusted = length >= max(self._needed, SURE * sure)
+        if not draft:
+            self._long_shot = not trusted
+        if trusted:
+            return tokens[end : end + (most if length >= SURE else min(most, _CAUTIOUS))]
+        if sure or not (end := end or self._latest.get(tail[-1], 0)):
             return []
-        return tokens[end : end + (most if length >= SURE else min(most, _CAUTIOUS))]
+        count = self._pace.length(len(tokens), min(most, _CAUTIOUS), self._cost.share)
+        return tokens[end : end + count]
 
     def learn(self, right: bool) -> None:
         """Wrong guesses raise the agreement that the next one needs, and right ones lower it."""
-        self._needed = (
-            max(self._needed - 1, _SHORTEST) if right else min(self._needed + 2, _LONGEST)
-        )
+        if self._long_shot:
+            self._pace.learn(right)
+        if right:
+            self._needed = max(self._needed - 1, _SHORTEST)
+        elif not self._long_shot:
+            self._needed = min(self._needed + 2, _LONGEST)
 
 
 def _agreement(tokens: list[int], end: int, tail: list[int]) -> int:
