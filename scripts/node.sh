@@ -5,6 +5,7 @@ umask 077
 top=$(dirname "$0")/..
 . "$top/scripts/settings.sh"
 env=$top/.env
+refuse_utf16 "$env"
 
 given=$(given_key)
 role=${ROLE:-$(setting "$env" CAKE_ROLE)}

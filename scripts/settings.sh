@@ -12,6 +12,13 @@ tidy() {
         -e "s/^\([\"']\)\(.*\)\1\$/\2/"
 }
 
+# PowerShell's > writes it, and sed would make a mess of it.
+refuse_utf16() {
+    [ ! -f "$1" ] || case $(od -An -N2 -tx1 "$1") in
+    *"ff fe" | *"fe ff") fail "$1 is UTF-16; save it as UTF-8" ;;
+    esac
+}
+
 # setting FILE NAME
 setting() {
     [ ! -f "$1" ] || tidy <"$1" | sed -n "s/^\(export \)\{0,1\}$2 *=//p" | tail -n 1 |
@@ -33,6 +40,7 @@ save() {
 given_key() {
     if [ -n "${CAKE_CLUSTER_KEY_FILE:-}" ]; then
         [ -r "$CAKE_CLUSTER_KEY_FILE" ] || fail "cannot read $CAKE_CLUSTER_KEY_FILE"
+        refuse_utf16 "$CAKE_CLUSTER_KEY_FILE"
         tidy <"$CAKE_CLUSTER_KEY_FILE" | grep . || fail "$CAKE_CLUSTER_KEY_FILE is empty"
     else
         printf '%s\n' "${CAKE_CLUSTER_KEY:-}" | tidy

@@ -13,6 +13,7 @@ mkdir -p /etc/cake
 
 install_settings() (
     umask 077
+    refuse_utf16 "/etc/cake/$role.env"
     key=$(given_key)
     [ -n "$key" ] || [ ! -s /etc/cake/cluster.key ] || key=$(cat /etc/cake/cluster.key)
     key=$(settle_key "$role" "$key")

@@ -85,6 +85,11 @@ def test_make_node_takes_a_key_and_an_env_file_as_windows_saves_them(make_node, 
         "HF_TOKEN": "kept",
         "CAKE_RUNTIME": "runc",
     }
+    file.write_text(key, "utf-16")
+    assert "key is UTF-16" in make_node(CAKE_CLUSTER_KEY_FILE=str(file))
+    make_node.file.write_text(lines[1], "utf-16")
+    assert ".env is UTF-16" in make_node()
+    assert make_node.file.read_text("utf-16") == lines[1]
 
 
 @pytest.mark.parametrize(
