@@ -169,6 +169,7 @@ def test_with_no_env_file_there_is_a_demo(stack, smol):
     demo.give_model(smol)
     demo.compose("up", "--wait")
     assert "Paris" in answer()
+    assert "<script" in httpx.get("http://127.0.0.1:8080").text  # so the wheel has the pages
     containers = demo.containers()
     assert {name: found["Health"] for name, found in containers.items()} == {
         "cu13": "healthy",
