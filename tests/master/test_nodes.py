@@ -30,7 +30,7 @@ def listed(nodes):
 @pytest.mark.parametrize("host", [FIRST, SECOND])
 async def test_a_worker_that_is_back_before_its_session_broke_is_the_same(host, autojump_clock):
     nodes = connected()
-    await trio.sleep(2)
+    await trio.sleep(4)
     nodes.hear(NEW, host)
     assert listed(nodes) == [("attic", "old")]
     nodes.all[0].session = None

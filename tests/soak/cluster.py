@@ -40,7 +40,7 @@ class Member:
         return Client(self.daemons[0].socket).ask(command, **arguments)
 
     def status(self):
-        return self.daemons[0].status()
+        return Client(self.daemons[0].socket).status()
 
 
 def _images():
@@ -65,7 +65,7 @@ class Cluster:
         self.lasting = self.workers[0]  # which is never restarted, so that a leak would show
         self.restarted_at = -math.inf  # infinite while the master is away
         eventually(self._all_up)
-        for (name, folder), strategy in zip(models.items(), ("proportional", "auto"), strict=True):
+        for (name, folder), strategy in zip(models.items(), ("auto", "proportional"), strict=True):
             self.master.ask("load", id=name, source=str(folder), strategy=strategy)
 
     def _all_up(self):

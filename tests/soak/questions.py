@@ -11,8 +11,7 @@ from transformers import PreTrainedTokenizerFast, logging
 from tests.families import random_model
 from tests.soak.checks import texts_of
 
-# One has full and windowed layers and takes drafts. The other has recurrent layers.
-MODELS = {"windowed": "gemma3", "recurrent": "qwen3_5"}
+MODELS = {"recurrent": "qwen3_5", "windowed": "gemma3"}  # only the second can take drafts
 _VOCABULARY = 257  # the bytes, and an end
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 _SCHEMA = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 9}

@@ -18,7 +18,7 @@ from cake.master import discovery
 from cake.master.cpus import Kept, keep_for
 from cake.master.deployment import Deployment, Shared
 from cake.master.nodes import Nodes
-from cake.master.state import State, Wanted
+from cake.master.state import State, Wanted, Where
 from cake.service.daemon import DRAIN_SECONDS, FatalError
 from cake.service.errors import CommandError
 from cake.service.logs import log
@@ -47,7 +47,14 @@ class Cluster:
         self._answers, self._changes = 0, Changes()
         discovered_at = trio.current_time() + (discovery.WAIT if search else 0)
         self.shared = Shared(
-            nodes, state, folder / "catalog", self._taken, self._kept, discovered_at, worker_wait
+            nodes,
+            state,
+            folder / "catalog",
+            self._taken,
+            self._kept,
+            self._owed,
+            discovered_at,
+            worker_wait,
         )
 
     def models(self) -> list[Deployment]:
@@ -66,6 +73,17 @@ class Cluster:
         lasting = [stage for model in own for stage in model.placed()]
         waiters = filter(None, (model.waiter for model in earlier))
         return keep_for(waiters, self.shared.nodes.up(), lasting)
+
+    def _owed(self, but: str) -> list[Where]:
+        """The last stages of the other models that have none now, but whose nodes are all up."""
+        up = {node.key for node in self.shared.nodes.up()}
+        layouts = (
+            self.shared.state.layout(model.wanted)
+            for model in self.models()
+            if model.id != but and not model.plans and model.state != "failed"
+        )
+        whole = (layout for layout in layouts if {where.node for where in layout} <= up)
+        return [where for layout in whole for where in layout if where.memory]
 
     def problem(self) -> str | None:
         wanted = (model for model in self.models() if model.id not in self.borrowed)
@@ -138,6 +156,7 @@ class Cluster:
         model.scope.cancel()
         if self._deployments.get(model.id) is model:
             del self._deployments[model.id]
+            self.shared.state.release(model.wanted)
 
     @contextmanager
     def answering(self) -> Iterator[None]:

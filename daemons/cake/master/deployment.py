@@ -29,7 +29,7 @@ from cake.master.engine import Engine
 from cake.master.nodes import Nodes
 from cake.master.pipeline import Pipeline, StageError
 from cake.master.planner import Planner
-from cake.master.state import State, Wanted
+from cake.master.state import State, Wanted, Where
 from cake.scheduling.drafts import Lookup
 from cake.service.daemon import DRAIN_SECONDS
 from cake.service.logs import log
@@ -52,6 +52,7 @@ class Shared:
     catalog: Path
     taken: Callable[[str], Iterable[Placed]]  # the stages of every model but this one
     kept: Callable[[str], Kept]  # the CPUs for models that wait ahead of this one
+    owed: Callable[[str], list[Where]]  # those that the others have lost, and could have again
     discovered_at: float  # when discovery has had its time
     worker_wait: float
 
@@ -70,7 +71,10 @@ class Deployment:
         self._coming: Pipeline | None = None  # while its weights are fetched
         self._prompts: Prompts | None = None
         self._card: Card | None = None
-        self._chooser, self._failures = Chooser(self._nodes, lambda: shared.taken(self.id)), 0
+        self._chooser = Chooser(
+            self._nodes, lambda: shared.taken(self.id), lambda: shared.owed(self.id)
+        )
+        self._failures = 0
         self._draft: Deployment | None = None
 
     def problem(self) -> str | None:

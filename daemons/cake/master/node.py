@@ -111,7 +111,7 @@ class Node:
         """Whether this is a new process at its old place, and not a namesake that has moved in."""
         if not (self.advert and self.advert.name == advert.name and address in self.heard):
             return False
-        silent = trio.current_time() > self.heard_at + 1.5 * INTERVAL
+        silent = trio.current_time() > self.heard_at + 3 * INTERVAL
         return silent or not self.session or address == self.address
 
     def is_flapping(self, now: float) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -12,7 +12,7 @@ import trio
 from cake.checkpoint.catalog import Checkpoint
 from cake.checkpoint.quantize import quantized
 from cake.cluster import topology
-from cake.cluster.costs import ATTENTION, Placed, Slot
+from cake.cluster.costs import ATTENTION, Need, Placed, Slot
 from cake.cluster.cpus import Claim
 from cake.cluster.placement import (
     Pin,
@@ -68,6 +68,11 @@ def _agreed_rates(device: Device, key: str, others: Iterable[Device]) -> tuple[f
 
 def _scaled(rates: tuple[float, float], fraction: float) -> tuple[float, float]:
     return rates[0] * fraction, rates[1] * fraction
+
+
+def _less(slots: list[Slot], owed: Sequence[Where]) -> list[Slot]:
+    found = ((s, where) for where in owed for s in slots if (s.node, s.device) == where[:2])
+    return remaining(slots, [Placed(s, range(0), Need(where.memory, 0, 0)) for s, where in found])
 
 
 def _outline(plan: Plan) -> object:
@@ -183,11 +188,11 @@ class Planner:
         local = next((node.key for node in nodes if node.owner), None)
         return topology.pins(list(self._workers.values()), len(self._demand.layers), found, local)
 
-    def plan(self, nodes: Sequence[Node]) -> Plan:
+    def plan(self, nodes: Sequence[Node], owed: Sequence[Where] = ()) -> Plan:
         """Raises CpusBusyError if all that it lacks is CPUs that other models hold."""
         refuse_impossible(self._wanted, self._nodes.all, dialled=True)
         try:
-            return self._plan(nodes, self._slots(nodes))
+            return self._plan(nodes, _less(self._slots(nodes), owed))
         except ShortfallError:
             if not (claims := self._claims(nodes)).busy:
                 raise
@@ -201,15 +206,28 @@ class Planner:
             raise ShortfallError("; ".join([f"no worker{which} is up", *causes]))
         return make_plan(self._demand, replace(self._wish, pins=self._pins(nodes)), slots)
 
-    def plan_near(self, nodes: Sequence[Node], layout: Sequence[Where]) -> Plan:
+    def plan_near(
+        self, nodes: Sequence[Node], layout: Sequence[Where], owed: Sequence[Where] = ()
+    ) -> Plan:
         """Keeps to `layout`, whose weights the workers have, unless that is clearly worse."""
-        best = self.plan(nodes)
-        pins = tuple(Pin(range(a, z + 1), frozenset({key}), device) for key, device, a, z in layout)
-        if pins and pins[-1].layers.stop == len(self._demand.layers):
+        same, slots = None, _less(self._slots(nodes), owed)
+        pins = tuple(Pin(range(a, z + 1), frozenset({key}), on) for key, on, a, z, _ in layout)
+        whole = pins and pins[-1].layers.stop == len(self._demand.layers)
+        if whole and {where.node for where in layout} <= {slot.node for slot in slots}:
             with suppress(ShortfallError):
-                same = make_plan(self._demand, replace(self._wish, pins=pins), self._slots(nodes))
-                return best if self.improves(best, same) else same
-        return best
+                same = make_plan(self._demand, replace(self._wish, pins=pins), slots)
+        with suppress(ShortfallError) if same else nullcontext():
+            best = self.plan(nodes, owed)
+            if not same or self.improves(best, same):
+                return best
+        assert same
+        return same
+
+    def crowds(self, plan: Plan, owed: Sequence[Where]) -> bool:
+        """Whether the plan holds memory that other models are owed."""
+        left = remaining(_less(self._slots(self._nodes.up()), owed), plan.stages)
+        pools = {stage.slot.pool for stage in plan.stages}
+        return any(min(s.memory, s.pool_memory) < 0 for s in left if s.pool in pools)
 
     def improves(self, new: Plan, old: Plan) -> bool:
         """The user's own rule about who takes part counts for more than our prediction."""

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +15,22 @@ from cake.wire.messages import Choice
 
 FORMAT = 1
 
-Where = tuple[str, str, int, int]  # a node's key, the device, the first layer and the last
+
+class Where(NamedTuple):
+    """A stage of a model's last plan."""
+
+    node: str  # its key
+    device: str
+    first_layer: int
+    last_layer: int
+    memory: int = 0  # which the model is owed back, until it is unloaded
+
+
+def layout_of(plan: Plan) -> list[Where]:
+    return [
+        Where(s.slot.node, s.slot.device, s.layers[0], s.layers[-1], sum(s.need))
+        for s in plan.stages
+    ]
 
 
 class Wanted(ModelOptions, CpuOptions):
@@ -54,9 +70,15 @@ class State:
         return self._saved.layouts.get(f"{wanted.strategy} {wanted.id}", [])
 
     def remember(self, wanted: Wanted, plan: Plan) -> None:
+        self._keep(wanted, layout_of(plan))
+
+    def release(self, wanted: Wanted) -> None:
+        if layout := self.layout(wanted):
+            self._keep(wanted, [where._replace(memory=0) for where in layout])
+
+    def _keep(self, wanted: Wanted, layout: list[Where]) -> None:
         if wanted.topology_text is None:
-            stages = [(s.slot.node, s.slot.device, s.layers[0], s.layers[-1]) for s in plan.stages]
-            self._saved.layouts[f"{wanted.strategy} {wanted.id}"] = stages
+            self._saved.layouts[f"{wanted.strategy} {wanted.id}"] = layout
             with suppress(OSError):  # without it, a restart at worst sends some weights again
                 self.save()
 

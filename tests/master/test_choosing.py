@@ -1,4 +1,4 @@
-"""The real planner and scheduler on 100 made-up nodes that come and go, with 10,000 requests."""
+"""The real planner and scheduler, on up to 100 made-up nodes that come and go."""
 
 import random
 
@@ -7,11 +7,12 @@ import trio
 
 from cake.checkpoint.catalog import open_checkpoint
 from cake.cluster.costs import ATTENTION
+from cake.cluster.placement import ShortfallError
 from cake.master.choosing import Chooser
 from cake.master.node import Node
 from cake.master.nodes import Nodes
 from cake.master.planner import Planner
-from cake.master.state import Wanted
+from cake.master.state import Wanted, layout_of
 from cake.net.address import Address
 from cake.scheduling.drafts import Lookup, RowCost
 from cake.scheduling.pages import Pages
@@ -31,9 +32,8 @@ def checkpoint(tmp_path_factory):
     return open_checkpoint(str(folder / "model"), folder / "catalog", lambda *progress: None)[0]
 
 
-def made_up_node(number, rng):
-    """Slow and small, so that the model needs dozens."""
-    speed, memory = rng.uniform(1, 1.4), rng.randint(1, 2) << 20
+def made_up_node(number, speed, mebibytes):
+    memory = mebibytes << 20
     keys = [f"{kind} bfloat16" for kind in ("F32", ATTENTION)]
     rates = dict.fromkeys(keys, (1e6 * speed, 1e7 * speed))
     device = Device("cpu", "chip", "numba", speed, memory, f"host{number}", memory, 0, 0, rates)
@@ -82,15 +82,15 @@ def serve(plan, sequences, rng, until):
 
 async def test_every_request_is_right_through_every_plan(checkpoint):
     rng, sequences, nodes = random.Random(0), {}, Nodes("master", None, {}, None)
-    nodes.all += [made_up_node(number, rng) for number in range(NODES)]
-    chooser, usable, layout = Chooser(nodes, tuple), {node.key for node in nodes.all}, []
+    nodes.all += [made_up_node(n, rng.uniform(1, 1.4), rng.randint(1, 2)) for n in range(NODES)]
+    chooser, usable, layout = Chooser(nodes, tuple, tuple), {node.key for node in nodes.all}, []
     for wave, strategy in enumerate(["auto", "proportional"] * 3, 1):
         planner = Planner(Wanted(id="m", source="m", strategy=strategy), checkpoint, nodes, tuple)
         plan = chooser.plan(planner, layout, wary=True)
         assert [layer for stage in plan.stages for layer in stage.layers] == [*range(LAYERS)]
         assert all(sum(stage.need) <= stage.slot.memory for stage in plan.stages)
         assert (plan.nodes <= usable, len(plan.nodes) > 20) == (True, True)
-        layout = [(s.slot.node, s.slot.device, s.layers[0], s.layers[-1]) for s in plan.stages]
+        layout = layout_of(plan)
         pipeline = serve(plan, sequences, rng, until=REQUESTS * wave // 6)
         usable = upset(nodes, chooser, plan, rng)
     pipeline.drain()
@@ -99,3 +99,36 @@ async def test_every_request_is_right_through_every_plan(checkpoint):
     for sequence, tokens in sequences.items():
         aborted = sequence.finish == "aborted"
         assert sequence.tokens == (tokens[: len(sequence.tokens)] if aborted else tokens)
+
+
+async def test_a_model_gives_back_the_memory_that_another_had(checkpoint, autojump_clock):
+    nodes, plans, owed = Nodes("master", None, {}, None), {}, []
+    nodes.all += [made_up_node(number, 1, 10) for number in range(11)]
+
+    def model(name, strategy):
+        def taken():
+            return [stage for id, plan in plans.items() if id != name for stage in plan.stages]
+
+        wanted = Wanted(id=name, source=name, strategy=strategy, context=512, kv_tokens=1024)
+        chooser = Chooser(nodes, taken, lambda: owed if name == "spreading" else [])
+        return chooser, Planner(wanted, checkpoint, nodes, taken)
+
+    (spreading, its_planner), (_, planner) = (
+        model("spreading", "proportional"),
+        model("other", "auto"),
+    )
+    before = layout_of(planner.plan(nodes.all[:5]))
+    plans["spreading"] = spreading.plan(its_planner, [], wary=True)
+    assert its_planner.crowds(plans["spreading"], before)
+    with pytest.raises(ShortfallError):
+        planner.plan(nodes.all[:5])
+
+    owed += before
+    assert not its_planner.crowds(spreading.plan(its_planner, [], wary=True), owed)
+    with trio.fail_after(5):
+        plans["spreading"] = await spreading.better(its_planner, plans["spreading"])
+    assert layout_of(planner.plan(nodes.all[:5])) == before
+    spreading.considered = None
+    with trio.move_on_after(5) as waiting:
+        await spreading.better(its_planner, plans["spreading"])
+    assert waiting.cancelled_caught
