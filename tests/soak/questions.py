@@ -31,13 +31,17 @@ class Question:
     answer: list[str] | None = None  # the text of each choice
 
 
-def save_model(family, folder):
+def save_model(family, folder, layers=8):
     """Its tokens are bytes, so that it needs no download, and mostly letters, which can be read."""
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
     tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    sizes = {"vocab_size": _VOCABULARY, "num_hidden_layers": 8, "eos_token_id": _VOCABULARY - 1}
+    sizes = {
+        "vocab_size": _VOCABULARY,
+        "num_hidden_layers": layers,
+        "eos_token_id": _VOCABULARY - 1,
+    }
     model = random_model(family, tie_word_embeddings=False, **sizes)
     model.lm_head.weight[[id for id, token in enumerate(tokens) if token in ascii_lowercase]] *= 4
     logging.disable_progress_bar()
