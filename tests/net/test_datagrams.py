@@ -1,5 +1,6 @@
 """Discovery's datagrams and addresses, with no socket."""
 
+import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from cake.net.address import Address
 from cake.net.discovery import Seal
 from cake.net.identity import Identity
+from cake.wire import frames
 from cake.wire.messages import Advert, Ping
 
 ADVERT = Advert("w", "attic", 10128, (("cpu", 1 << 33, 0.5, "numba"),), "host", "Linux")
@@ -45,3 +47,19 @@ def test_any_text_is_an_address_that_reads_back_or_an_error(text):
         assert "is not" in str(error)
     else:
         assert Address.parse(str(address)) == address
+
+
+@given(st.integers(0, 200), st.integers(0, 8), st.binary(max_size=8))
+def test_anything_under_the_right_key_is_an_advert_or_noise(seal, start, cut, inserted):
+    """As another version might send."""
+    body = frames.encode(ADVERT)[4:]
+    body = body[:start] + inserted + body[start + cut :]
+    sealed = seal._cipher.encrypt(nonce := bytes(12), len(body).to_bytes(4) + body, None)
+    advert = seal.open(nonce + sealed)
+    assert advert is None or seal.open(seal.close(advert)).port == advert.port
+
+
+def test_an_advert_with_a_field_from_a_later_version_is_read(seal):
+    body = msgpack.packb(("Advert", vars(ADVERT) | {"later": 1}))
+    sealed = seal._cipher.encrypt(nonce := bytes(12), len(body).to_bytes(4) + body, None)
+    assert seal.open(nonce + sealed) == ADVERT
