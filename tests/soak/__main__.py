@@ -15,9 +15,11 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import psutil
 import pytest
 
 from cake.ctl.client import Client
+from cake.service.errors import CommandError
 from tests.daemons import Site, described, eventually
 from tests.lan import open_lan
 from tests.soak import checks
@@ -49,7 +51,7 @@ def settled(check):
     while True:
         try:
             return check()
-        except AssertionError:
+        except (AssertionError, CommandError, psutil.Error):
             if time.monotonic() > deadline:
                 raise
         time.sleep(0.5)
@@ -138,10 +140,10 @@ class Soak:
         self.totals["job lines"] += len(answers)
 
     def report(self):
-        logs = [entry for daemon in self.cluster.master.daemons for entry in daemon.logs()]
+        plans = sum(daemon.log_text().count('"planned"') for daemon in self.cluster.master.daemons)
         print(f"faults: {self.faults.total()}, {dict(sorted(self.faults.items()))}")
         print(f"requests: {self.clients.outcomes.total()}, {dict(self.clients.outcomes)}")
-        print(f"plans: {sum(entry['event'] == 'planned' for entry in logs)}")
+        print(f"plans: {plans}")
         print(f"longest request: {self.clients.longest:.0f} s")
         print(*(f"{name}: {count}" for name, count in self.totals.items()), sep="\n")
         for name in self.usage[0]:
@@ -162,6 +164,7 @@ def run(site, lan, minutes, seed):
     questions = answered(asked, cluster.url, cluster.home, rng)
     say(f"{len(questions)} of {len(asked)} questions have a firm answer")
     assert len(questions) > len(asked) / 2, "answers differ though nothing has been disturbed"
+    cluster.slow_the_links()
     soak = Soak(cluster, questions, rng)
     for share in _ROUNDS:
         soak.round(60 * minutes * share)

@@ -14,7 +14,7 @@ from tests.soak.checks import Stream, check_whole
 
 HANG_SECONDS = 240  # far beyond any healing, even on a busy machine
 _HABITS = {"stream": 5, "whole": 2, "hang up": 2, "slow": 1}
-_THINKING_SECONDS = 4  # at most, between one client's requests
+_THINKING_SECONDS = 3  # at most, between one client's requests
 _TIDE_SECONDS, _LULL_SECONDS = (
     31,
     7,

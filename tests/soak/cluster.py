@@ -1,4 +1,4 @@
-"""The soak's machines: a master that also computes, and three workers, on slow links."""
+"""The soak's machines: a master that also computes, and three workers."""
 
 import math
 import threading
@@ -16,8 +16,8 @@ from tests.soak.checks import Usage
 BUILDS = ("cu13", "cu129")
 _MODEL_OPTIONS = "--dtype=float32", "--context=512", "--kv-tokens=2048"  # which pauses requests
 # Both models need three machines. Teams of threads would spin, waiting for cores that others have.
-_LIMITS = "--memory=2560KiB", "--cpus=1"
-_SHAPING = "tbf rate 8mbit burst 8kb latency 200ms"  # so that answers and loads take a while
+_LIMITS = "--memory=3584KiB", "--cpus=1"
+_SHAPING = "tbf rate 4mbit burst 8kb latency 200ms"
 
 
 @dataclass
@@ -42,6 +42,9 @@ class Member:
     def status(self):
         return Client(self.daemons[0].socket).status()
 
+    def node(self):
+        return self.status()["nodes"][0]  # a master lists its own machine first
+
 
 def _images():
     return [{"program": "cake-node", "CAKE_BUILD": b, "STANDIN_BUILD": b} for b in BUILDS]
@@ -56,7 +59,6 @@ class Cluster:
         self.workers = []
         for name, kinds in {"a": [{}], "b": [{}], "c": _images()}.items():
             host = lan.host()
-            lan.switch.run(f"tc qdisc add dev {host.port} root {_SHAPING}")
             daemons = [site.worker(name, *_LIMITS, host=host, **kind) for kind in kinds]
             self.workers.append(Member(name, daemons))
         options = None, *_LIMITS, *_MODEL_OPTIONS
@@ -67,6 +69,11 @@ class Cluster:
         eventually(self._all_up)
         for (name, folder), strategy in zip(models.items(), ("auto", "proportional"), strict=True):
             self.master.ask("load", id=name, source=str(folder), strategy=strategy)
+
+    def slow_the_links(self):
+        """So that faults find answers and loads under way, at little cost in CPU."""
+        for worker in self.workers:
+            self.lan.switch.run(f"tc qdisc add dev {worker.host.port} root {_SHAPING}")
 
     def _all_up(self):
         return [node["state"] for node in self.master.status()["nodes"]].count("up") == 4

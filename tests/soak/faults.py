@@ -22,9 +22,14 @@ def _restarting(cluster, member):
     if member is cluster.master:
         cluster.restarted_at = math.inf
     yield
-    eventually(member.status)
+    eventually(lambda: _is_settled(member.node()))
     if member is cluster.master:
         cluster.restarted_at = time.monotonic()
+
+
+def _is_settled(node):
+    """Another build may serve for a moment, until the chosen one has passed its probe."""
+    return node["build"] and node["build_choice"] in ("auto", node["build"])
 
 
 def _restart(cluster, member, seconds, number):
@@ -99,22 +104,14 @@ def separate_workers(cluster, member, seconds):
 
 def _choose(cluster, member, build, has_happened):
     eventually(lambda: not cluster.master.ask("engine_build", node=member.name, build=build))
-    eventually(lambda: any(has_happened(n) for n in member.status()["nodes"] if _is(member, n)))
-
-
-def _is(member, node):
-    return node["name"] == member.name
+    eventually(lambda: has_happened(member.node()))
 
 
 def switch_build(cluster, member, seconds):
     with _restarting(cluster, member):
-        serving = eventually(lambda: _build(member))
+        serving = eventually(lambda: member.node()["build"])
         other = BUILDS[serving == BUILDS[0]]
         _choose(cluster, member, other, lambda node: node["build"] == other)
-
-
-def _build(member):
-    return next(node["build"] for node in member.status()["nodes"] if _is(member, node))
 
 
 def drain(cluster, member, seconds):
