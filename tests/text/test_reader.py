@@ -12,6 +12,7 @@ from cake.text.chat import Chat, PromptError, Tool, Turn
 from cake.text.constraints import grammar
 from cake.text.markup import MARKERS
 from cake.text.reader import Reader
+from cake.text.scanner import Scanner
 from tests.scripted import END, FAMILIES, family_prompts, matcher
 
 SCHEMA = {
@@ -29,6 +30,7 @@ SCHEMA = {
 TOOLS = Tool("edit", "", SCHEMA), Tool("now", "", {"additionalProperties": False})
 EDIT = "edit", {"path": '12\n"é}🍰\\', "lines": [1, 2], "mode": None, "force": True}
 LONG = "edit", {"path": "a line, with <b>tags</b>\n" * 12}
+MIXED = "edit", {"lines": [-1.5e-9, {"é": [None, "\t"]}] * 9, "path": "\\🍰" * 9}
 NOW = "now", {}
 
 
@@ -161,12 +163,70 @@ BITS = [*MARKERS, *'{}[]",:;> \n\\', '"name": "now"', '"arguments": ', "to=funct
 BITS += ["<function=edit>", "<parameter=path>", "</parameter>", "</function>", "analysis"]
 
 
-@given(st.sampled_from(list(FAMILIES)), st.lists(st.sampled_from(BITS), max_size=25))
-def test_any_reply_is_read_the_same_however_it_is_cut(models, name, bits):
-    text = seen(models[name], "".join(bits))
-    parts = read(models[name], [text])
-    assert parts == read(models[name], text)
+BITS += ["é", "1", "-", "tru", "\\u00e9", "\\ud83c", "\\udf70", " " * 120, "[" * 120, "word " * 60]
+
+
+@st.composite
+def replies(draw):
+    """A family's name, and a proper reply in which some stretches are replaced by bits of any."""
+    name = draw(st.sampled_from(list(FAMILIES)))
+    calls = draw(st.lists(st.sampled_from([EDIT, LONG, NOW, MIXED]), max_size=2))
+    text = FAMILIES[name].write("Hm.", draw(st.sampled_from(["", "So."])), calls)
+    for _ in range(draw(st.integers(0, 3))):
+        at, lost = draw(st.integers(0, len(text))), draw(st.sampled_from([0, 1, 9, 999]))
+        bits = draw(st.lists(st.sampled_from(BITS), max_size=8))
+        text = text[:at] + "".join(bits) + text[at + lost :]
+    return name, text
+
+
+@given(replies(), st.integers(1, 40))
+def test_any_reply_is_read_the_same_however_it_is_cut(models, reply, size):
+    prompts = models[reply[0]]
+    text = seen(prompts, reply[1])
+    parts = read(prompts, [text])
+    assert parts == read(prompts, [text[at : at + size] for at in range(0, len(text), size)])
     assert json.dumps(parts, ensure_ascii=False).encode()  # which has no sign in it
+
+
+def test_white_space_is_not_held_back_for_ever(models):
+    reader = Reader(models["hermes"].markup, chat(), "answering")
+    assert reader.feed(" " * 150) == [("text", " " * 50)]
+
+
+def test_a_long_call_that_breaks_gives_way_to_a_good_one(models):
+    begun = json.dumps(LONG[1]).removesuffix("}")
+    reply = f'<tool_call>{{"name": "edit", "arguments": {begun}<tool_call>{{"name": "now"}}'
+    expected = [("call", "edit"), ("arguments", begun), ("called", *NOW)]
+    assert however_cut(models["hermes"], reply) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated"),
+    [
+        ("hermes", "", '<tool_call>{"a": ['),
+        ("hermes", '<tool_call>{"name": "edit", "arguments": {"lines": [', "1, "),
+        ("xml", "</think>", "<function=edit><parameter=lines>"),
+        ("mistral", "", "[TOOL_CALLS]a"),
+    ],
+)
+def test_a_model_that_loops_costs_the_same_for_each_token(
+    models, monkeypatch, name, start, repeated
+):
+    def work(size):
+        """How many characters are looked at."""
+        sizes = []
+
+        def take(scanner, count):
+            sizes.append(len(scanner.rest))
+            return taking(scanner, count)
+
+        monkeypatch.setattr(Scanner, "take", take)
+        piece = seen(models[name], repeated)
+        read(models[name], [start, *[piece] * (size // len(piece))])
+        return sum(sizes)
+
+    taking = Scanner.take
+    assert work(20_000) < 15 * work(2_000)
 
 
 def obeys(prompts, asked, reply):
@@ -223,3 +283,14 @@ def test_a_strict_limit_that_bare_strings_cannot_keep_is_refused(models):
     tool = Tool("f", "", {"properties": {"a": {"type": "string", "pattern": "x"}}}, strict=True)
     with pytest.raises(PromptError, match="pattern"):
         grammar(chat(tools=[tool]), models["xml"].markup, "free")
+
+
+def test_bare_arguments_repeat_only_the_definitions_they_use_and_up_to_a_limit(models):
+    def lark(each):
+        own = {str(number): each | {"title": str(number)} for number in range(100)}
+        schema = {"properties": own, "$defs": {"a": {"description": "x" * 100_000}}}
+        return grammar(chat(tools=[Tool("f", "", schema)]), models["xml"].markup, "free")
+
+    assert len(lark({"type": "integer"})) < 100_000
+    with pytest.raises(PromptError, match="8 MiB"):
+        lark({"items": {"$ref": "#/$defs/a"}})

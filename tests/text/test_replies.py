@@ -52,3 +52,9 @@ def test_a_prompt_that_ends_in_bytes_leaves_nothing_in_the_reply():
 def test_stray_bytes_do_not_end_a_reply():
     reply = Decoder(byte_fallback_tokenizer(), [])
     assert "".join(map(reply.feed, [256, 0x0A, 0xF0, 0x9F, 256, 256])) == "the\n\ufffd the the"
+
+
+def test_a_run_of_tokens_that_finish_no_character_is_not_held_for_ever():
+    reply = Decoder(byte_fallback_tokenizer())
+    assert "".join(map(reply.feed, [256, *[0x80] * 128])) == "the" + "\ufffd" * 128
+    assert reply.feed(256) == " the"

@@ -6,29 +6,19 @@ offered tool, can still be given as text. Only a long one is passed on as it is 
 
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Literal
-
-from pydantic_core import from_json
 
 from cake.text.chat import Json, Tool
 from cake.text.markup import Markup
 from cake.text.scanner import Scanner, Steps
 from cake.text.schemas import properties, variants
+from cake.text.values import INVALID, parsed, read_value
 
 # "call" carries a name, and "called" says that its arguments are whole.
 Kind = Literal["text", "reasoning", "call", "arguments", "called"]
 
-_HELD, _PIECE = 200, 24  # characters of arguments: before the first are passed on, and after
+_HELD = 200  # characters of arguments, before the first are passed on
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates write them
-_INVALID = object()
-
-
-def _parsed(text: str, partial: bool = False) -> Any:
-    with suppress(ValueError):
-        data = text.encode(errors="surrogatepass")
-        return from_json(data, allow_inf_nan=False, allow_partial=partial and "trailing-strings")
-    return _INVALID
 
 
 def _dump(value: Any) -> str:
@@ -49,52 +39,43 @@ class Calls:
         emit: Callable[[Kind, str], None],
     ) -> None:
         self._scanner, self._seen, self._tools, self._emit = scanner, markup.seen, tools, emit
-        self._name, self._arguments, self._sent = "", "", 0
+        self._name, self._arguments = "", list[str]()
+        self._sent = self._size = 0  # pieces passed on, and characters in all
 
     def _begin(self, name: Any) -> bool:
         known = isinstance(name, str) and name in self._tools
-        self._name, self._arguments, self._sent = name if known else "", "", 0
+        self._name, self._arguments, self._sent, self._size = name if known else "", [], 0, 0
         return known
 
-    def _add(self, text: str) -> bool:
-        self._arguments += text
-        due = self._sent + _PIECE if self._sent else _HELD
-        if len(self._arguments) < due and not (self._sent and self._scanner.ended):
-            return True
-        if valid := _parsed(self._arguments, partial=True) is not _INVALID:
+    def _add(self, text: str) -> None:
+        self._arguments.append(text)
+        self._size += len(text)
+        if self._size >= _HELD:
             self._pass_on()
-        return valid
 
     def _pass_on(self) -> None:
         if not self._sent:
             self._emit("call", self._name)
-        self._emit("arguments", self._arguments[self._sent :])
+        self._emit("arguments", "".join(self._arguments[self._sent :]))
         self._sent = len(self._arguments)
         self._scanner.mark()
 
     def _finish(self, text: str = "") -> bool:
-        self._arguments += text
-        if whole := isinstance(_parsed(self._arguments), dict):
+        self._arguments.append(text)
+        if whole := isinstance(parsed("".join(self._arguments)), dict):
             self._pass_on()
             self._emit("called", "")
         return whole
 
     def _value(self) -> Steps[Any]:
-        if (yield from self._scanner.peek()) not in ('"', "{", "["):
-            return _INVALID
         pieces: list[str] = []
-
-        def keep(piece: str) -> bool:
-            pieces.append(piece)
-            return True
-
-        yield from self._scanner.json(keep)
-        return _parsed("".join(pieces))
+        whole = yield from read_value(self._scanner, pieces.append)
+        return parsed("".join(pieces)) if whole else INVALID
 
     def read_arguments(self, name: str) -> Steps[bool]:
         if not self._begin(name) or (yield from self._scanner.peek()) != "{":
             return False
-        return (yield from self._scanner.json(self._add)) and self._finish()
+        return (yield from read_value(self._scanner, self._add)) and self._finish()
 
     def read_object(self) -> Steps[bool]:
         """{"name": ..., "arguments": ...}. Once the arguments are whole, the rest is forgiven."""
@@ -109,14 +90,16 @@ class Calls:
             if named and (yield from scanner.peek()) == "{":
                 if not (called := (yield from self.read_arguments(members["name"]))):
                     return False
+            elif (value := (yield from self._value())) is INVALID:
+                return called
             else:
-                members[key] = yield from self._value()
+                members[key] = value
             separator = yield from scanner.accept(",")
         closed = yield from scanner.accept("}")
         if called or not closed or members.keys() - {"name", "arguments", "id", "type"}:
             return called
         arguments = members.get("arguments", {})
-        if arguments is _INVALID or not self._begin(members.get("name")):
+        if not self._begin(members.get("name")):
             return False
         return self._finish(arguments if isinstance(arguments, str) else _dump(arguments))
 
@@ -135,10 +118,8 @@ class Calls:
         return False
 
     def read_xml(self) -> Steps[bool]:
-        """<function=NAME>, then <parameter=KEY> and a bare value for each argument."""
+        """NAME> after <function=, then <parameter=KEY> and a bare value for each argument."""
         scanner = self._scanner
-        if not (yield from scanner.accept("<function=")):
-            return False
         if not self._begin((yield from scanner.before(">"))):
             return False
         separator, schema = "{", self._tools[self._name].parameters
@@ -147,7 +128,7 @@ class Calls:
                 return False
             yield from scanner.accept("\n", spaced=False)
             types = {str(v.get("type")) for v in variants(properties(schema).get(key), schema)}
-            self._arguments += f"{separator}{_dump(key)}: "
+            self._add(f"{separator}{_dump(key)}: ")
             if not (yield from self._xml_value(types)):
                 return False
             separator = ", "
@@ -156,16 +137,20 @@ class Calls:
     def _xml_value(self, types: set[str]) -> Steps[bool]:
         scanner, ends = self._scanner, ("\n</parameter>", "</parameter>")
         if types == {"string"}:
-            self._arguments += '"'
+            self._add('"')
             end = yield from scanner.until(ends, lambda text: self._add(_dump(text)[1:-1]))
             scanner.take(len(end))
-            return self._add('"' if end else "") and bool(end)
+            self._add('"' if end else "")
+            return bool(end)
         if (text := (yield from scanner.before(*ends))) is None:
             return False
         literal = _PYTHON.get(text.strip(), text.strip())
-        value = _parsed(literal)
-        fits = value is not _INVALID and ("string" not in types or types & _types_of(value))
-        return self._add(literal if fits else _dump(text))
+        match parsed(f"[{literal}]"):  # as deep as it will lie in the arguments
+            case [value] if "string" not in types or types & _types_of(value):
+                self._add(literal)
+            case _:
+                self._add(_dump(text))
+        return True
 
 
 def _types_of(value: Any) -> set[str]:

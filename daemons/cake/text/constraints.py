@@ -19,6 +19,7 @@ KEY: /[^<>\n]+/
 """
 _WHITE_SPACE = r"[ \n\t]{1,40}"  # unbounded, a model can go on writing it for ever
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength"}
+_LARGEST = 8 << 20  # characters; bare arguments each repeat what they refer to
 
 
 def needs_grammar(chat: Chat) -> bool:
@@ -39,6 +40,7 @@ class _Lark:
     def __init__(self, chat: Chat, markup: Markup) -> None:
         self._chat, self._markup = chat, markup
         self._rules: dict[tuple[str, str], str] = {}
+        self._size = 0
 
     def source(self, start: Start) -> str:
         whole = f"{self._reasoning(start)} ({self._answer()})"
@@ -47,6 +49,12 @@ class _Lark:
 
     def _rule(self, body: str, options: str = "") -> str:
         return self._rules.setdefault((body, options), f"rule{len(self._rules)}")
+
+    def _counted(self, text: str) -> str:
+        self._size += len(text)
+        if self._size > _LARGEST:
+            raise PromptError(f"the schemas make a grammar over the limit of {_LARGEST >> 20} MiB")
+        return text
 
     def _words(self, *words: str) -> str:
         tokens = self._markup.tokens
@@ -60,7 +68,7 @@ class _Lark:
 
     def _json(self, schema: Json, strict: bool = True) -> str:
         options = {"whitespace_pattern": _WHITE_SPACE, "lenient": not strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        return self._rule(self._counted(f"%json {json.dumps(schema | {'x-guidance': options})}"))
 
     def _reasoning(self, start: Start) -> str:
         markup, (opening, closing) = self._markup, self._markup.think
@@ -129,7 +137,7 @@ class _Lark:
         return " ".join(
             "({} ({})){}".format(
                 _literal(f"\n<parameter={key}>\n"),
-                " | ".join(self._value(option, tool) for option in variants(value, schema)),
+                " | ".join(self._counted(self._value(v, tool)) for v in variants(value, schema)),
                 "" if isinstance(required, list) and key in required else "?",
             )
             for key, value in properties(schema).items()
@@ -144,7 +152,8 @@ class _Lark:
             text = value if isinstance(value, str) else json.dumps(value)
             return _literal(f"{text}\n</parameter>")
         if schema.get("type") != "string":
-            shared = {k: v for k, v in tool.parameters.items() if k in ("$defs", "definitions")}
+            wanted = ("$defs", "definitions") if '"$ref"' in json.dumps(schema) else ()
+            shared = {key: tool.parameters[key] for key in wanted if key in tool.parameters}
             return f'{self._json(schema | shared, tool.strict)} "\\n</parameter>"'
         if tool.strict and (limits := schema.keys() & _STRING_LIMITS):
             raise PromptError(

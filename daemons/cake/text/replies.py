@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+_MOST_SILENT = 128  # tokens in a row that give no text; the stream decodes them all at every step
+
 
 class StopStrings:
     """Holds back only text that could still become a stop string.
@@ -39,20 +41,31 @@ class Decoder:
     def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
         """`continues` is the prompt if the reply runs on from it, which may take a space."""
         self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+        self._silent: list[int] = []
         tails = (list(continues[first:]) for first in range(-8, 0) if continues)
         for token in next((t for t in tails if not tokenizer.decode(t).startswith("\ufffd")), []):
             self.feed(token)
 
     def feed(self, token: int) -> str:
         try:
-            return self._stream.step(self._tokenizer, token) or ""
+            text = self._step(token)
         except Exception:  # its only type, for stray bytes that spoil text it has already given out
-            self._stream = DecodeStream(skip_special_tokens=True)
-            alone: str = self._stream.step(self._tokenizer, token) or ""
-            # A token at the start loses its leading space, which it keeps after another.
-            return "\ufffd" + (
-                alone and str(self._tokenizer.decode([token] * 2)).removeprefix(alone)
-            )
+            self._restart()
+            text = "\ufffd" + self._step(token)
+        self._silent = [] if text else [*self._silent, token]
+        if len(self._silent) == _MOST_SILENT:
+            text, self._silent = self._tokenizer.decode(self._silent), []
+            self._restart()
+        return text
+
+    def _step(self, token: int) -> str:
+        return self._stream.step(self._tokenizer, token) or ""
+
+    def _restart(self) -> None:
+        """After a word, since a token at the start loses its leading space."""
+        self._stream = DecodeStream(skip_special_tokens=True)
+        for token in self._tokenizer.encode("a", add_special_tokens=False).ids:
+            self._step(token)
 
 
 class Spelling:

@@ -28,7 +28,7 @@ def variants(schema: Any, root: Json) -> list[Json]:
             values = [item["const"]] if "const" in item else item["enum"]
             found += [{"const": v, "type": _TYPES.get(type(v), "object")} for v in values]
         elif isinstance(types := item.get("type"), list):
-            found += [item | {"type": name} for name in types]
+            found += [item | {"type": name} for name in types[:7]]  # there are no more
         else:
             found.append(item)
     return found
