@@ -1,12 +1,14 @@
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from cake.checkpoint.locate import locate
 from tests.daemons import Site, described
 from tests.lan import open_lan
 from tests.models import SMOL, save, tiny_model
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+_UNTIMED = {"deadline": None, "database": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("seeded", derandomize=True, **_UNTIMED)
+settings.register_profile("long", derandomize=False, max_examples=2000, **_UNTIMED)
 settings.load_profile("seeded")
 
 

@@ -7,6 +7,7 @@ A script must obey the request's grammar.
 import json
 import socket
 import threading
+from collections import deque
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -216,15 +217,20 @@ def matcher(prompts, lark):
     return LLMatcher(tokens, LLMatcher.grammar_from_lark(lark), log_level=0)
 
 
-class _Tokens:
+class ScriptedTokens:
     cached_tokens = 0
 
     def __init__(self, request, steps):
-        self._steps, self._left = iter(steps), request.max_tokens
+        self._steps, self._left = deque(steps), request.max_tokens
         self.logprobs, self.prompt_logprobs = [], []
 
+    @property
+    def ready(self):
+        """Tokens come three at a time, as from drafts."""
+        return bool(self._left % 3 and self._steps) and isinstance(self._steps[0], int)
+
     async def next(self):
-        step = next(self._steps) if self._left else None
+        step = self._steps.popleft() if self._left else None
         if isinstance(step, float):
             await trio.sleep(step)
             return await self.next()
@@ -265,21 +271,24 @@ class Scripted:
             raise ApiError(400, grammar.get_error())
         return grammar
 
+    def steps(self, script):
+        return [
+            step
+            for part in (*script, END)
+            for step in (self._tokenizer.encode(part).ids if isinstance(part, str) else [part])
+        ]
+
     @contextmanager
     def generate(self, request):
         if self.open >= self.room:
             raise ApiError(429, "the queue is full")
         self.requests.append(request)
-        steps = [
-            step
-            for part in (*self._scripts.pop(0), END)
-            for step in (self._tokenizer.encode(part).ids if isinstance(part, str) else [part])
-        ]
+        steps = self.steps(self._scripts.pop(0))
         if request.grammar:
             assert request.grammar.deep_copy().consume_tokens(steps), "against the grammar"
         self.open += 1
         try:
-            yield _Tokens(request, steps)
+            yield ScriptedTokens(request, steps)
         finally:
             self.open -= 1
 

@@ -228,6 +228,19 @@ def test_a_deferred_tool_is_offered_once_a_result_refers_to_it(stage):
     assert client.ask(False, extra_body={"tools": tools}).calls == [WEATHER]
 
 
+def test_a_tools_examples_and_a_failed_status_reach_the_model(stage):
+    client, model = talk(stage, Messages), stage["hermes"]
+    tools = [{"name": "time", "input_schema": CITY, "input_examples": [{"city": "Bern"}]}]
+    model.say(HERMES.write(calls=[TIME]))
+    client.ask(False, extra_body={"tools": tools})
+    assert 'Example input: {"city":"Bern"}' in model.prompt
+    client.answer_calls("no clock")
+    client.history[-1]["content"][0]["status"] = "failed"
+    model.say("Sorry.")
+    client.ask(False)
+    assert "Error: no clock" in model.prompt
+
+
 def test_anthropics_prefill_system_blocks_and_count(stage):
     client, model = sdks(stage.url)[1], stage["hermes"]
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import random
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +14,14 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from openai.types import ErrorObject, Model
+from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.routing import Route
 
 from cake.api import calls
 from cake.api.access import Access
+from cake.api.records import Record
 from cake.master.http import tls_context
 from cake.service.settings import UsageError
 from tests.api.clients import sdks, valid
@@ -67,6 +68,7 @@ def nested(depth):
         ({"content": [{"type": "image_url"}]}, 400, "takes only text"),
         ({"content": "x" * (16 << 20)}, 413, "16 MiB"),
         ({"metadata": [0] * (1 << 20)}, 413, "1,048,576 values"),
+        ({"metadata": [{}] * (1 << 17)}, 413, "131,072 opening braces"),
         ({"chat_template_kwargs": nested(250)}, 400, "recursion limit"),
         ({"typical_p": 0.5}, 400, "typical_p: 0.5 is not supported"),
         ({"logit_bias": {"5000": 1}}, 400, "logit_bias: token ids must be from 0 to"),
@@ -101,6 +103,8 @@ def with_schema(schema):
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input.0.type"),
+        (RESPONSES, {"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+        (MESSAGES, {"thread": {"type": "continue"}}, "thread"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"content": "x" * 9000}, "prompt is too long: 9020 tokens > 8191 maximum"),
     ],
@@ -108,6 +112,21 @@ def with_schema(schema):
 def test_a_dialects_own_refusals(stage, http, path, changes, words):
     status, message = refusal(http.post(stage.url + path, json=body(path, **changes)))
     assert (status, words in message) == (400, True), message
+
+
+@pytest.mark.parametrize(
+    ("path", "changes"),
+    [
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [0] * 9}]}),
+        (CHAT, {"logit_bias": dict.fromkeys("abc", 1)}),
+        (RESPONSES, {"metadata": dict.fromkeys("abc", 1)}),
+        (MESSAGES, {"content": [0] * 9}),
+    ],
+)
+def test_checking_stops_at_the_first_wrong_item(path, changes):
+    """A million errors would take gigabytes, and hold the GIL for longer than workers wait."""
+    with pytest.raises(ValidationError, match=r"^1 validation error"):
+        calls.PATHS[path].model_validate_json(json.dumps(body(path, **changes)))
 
 
 @pytest.mark.parametrize(
@@ -147,67 +166,6 @@ def test_a_prompt_that_is_slow_to_tokenise_holds_up_nobody(stage, http, monkeypa
         assert http.post(stage.url + CHAT, json=body(CHAT)).is_success
         released.set()
         assert waiting.result().is_success
-
-
-def full_body(path):
-    """With a schema wherever one can go, and a call and its result."""
-    text = {"anyOf": [{"$ref": "#/$defs/a"}, {"enum": ["b", 1]}, {"type": ["string", "null"]}]}
-    schema = {"properties": {"a": text}, "required": ["a"], "$defs": {"a": {"const": "x"}}}
-    call, tool = {"name": "f", "arguments": "{}"}, {"name": "f", "parameters": schema}
-    user = {"role": "user", "content": [{"type": "text", "text": "hi"}]}
-    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": "r"}
-    own = {
-        CHAT: {
-            "messages": [
-                user,
-                {"role": "assistant", "tool_calls": [{"id": "1", "function": call}]},
-                {"role": "tool", "tool_call_id": "1", "content": "r"},
-            ],
-            "tools": [{"function": tool}],
-            "tool_choice": "required",
-            "logprobs": True,
-            **with_schema(schema),
-        },
-        RESPONSES: {
-            "input": [user, {"type": "function_call"} | call, {"type": "function_call_output"}],
-            "tools": [{"type": "function", "strict": True} | tool],
-            "text": {"format": {"type": "json_schema", "schema": schema}},
-        },
-        MESSAGES: {
-            "messages": [
-                user,
-                {"role": "assistant", "content": [{"type": "thinking", "signature": ""}, use]},
-                {"role": "user", "content": [result]},
-            ],
-            "tools": [tool],
-            "tool_choice": {"type": "any"},
-            "thinking": {"type": "enabled", "budget_tokens": 9},
-        },
-        COMPLETIONS: {"prompt": [[1], "a"], "stop": ["a"], "logit_bias": {"1": 1}, "seed": 1},
-    }
-    return json.loads(json.dumps(body(path, **own[path])))
-
-
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
-
-
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES])
-async def test_no_wrong_value_anywhere_in_a_body_breaks_the_server(stage, path, monkeypatch):
-    wrong = [None, True, -1, 10**30, 1e308, "", '\0\n"', "cake1:é", [], [[]], [{}], {}, {"": {}}]
-    rng, statuses = random.Random(0), set()
-    for model in stage.values():
-        monkeypatch.setattr(model, "room", 0)  # so 429 says that all was well until the queue
-    for _ in range(120):
-        given = full_body(path) | {"model": rng.choice(list(stage))}
-        holder, key = rng.choice(list(places(given)))
-        holder[key] = rng.choice(wrong)
-        statuses.add((await calls.call(stage, path, json.dumps(given))).status)
-    assert {400, 429} <= statuses <= {400, 404, 429}
 
 
 def test_parameters_reach_the_model_over_its_own_defaults(stage, http):
@@ -270,6 +228,18 @@ async def test_a_call_gives_what_http_would(stage):
     assert (await calls.call(stage, "/v1/embeddings", data)).status == 404
     model.say(KeyError())
     assert (await calls.call(stage, COMPLETIONS, data)).status == 500
+
+
+async def test_tokens_that_come_together_leave_in_one_write_as_separate_events(stage):
+    writes = []
+
+    async def write(items):
+        writes.append([item["choices"][0]["text"] for item in items if isinstance(item, dict)])
+
+    stage["hermes"].say("abcdefg")
+    data = json.dumps(body(COMPLETIONS, stream=True, max_tokens=6)).encode()
+    await calls.respond(stage, data, Record(COMPLETIONS), write)
+    assert [*filter(None, writes)] == [["a", "b", "c"], ["d", "e", "f"], [""]]
 
 
 def test_each_sdk_lists_the_models(stage):

@@ -15,6 +15,8 @@ from cake.api.serving import Model, Tokens
 # It is given a choice's new events, which may be none once the choice has its `finish`.
 Listener = Callable[[Choice, list[Event]], Awaitable[None]]
 
+_MOST_AT_ONCE = 64  # events
+
 
 class Answer:
     def __init__(self, model: Model, prepared: Prepared, record: Record) -> None:
@@ -81,21 +83,23 @@ class Answer:
     async def _follow(
         self, choice: Choice, tokens: Tokens, own: ExitStack, listen: Listener
     ) -> None:
+        """Tokens that came together, as a draft's do, are told together, which saves writes."""
         token, scored, read = await tokens.next(), choice.request.logprobs is not None, 0
         choice.cached_tokens = tokens.cached_tokens
-        if self.question.echo:
-            await listen(choice, await self._echo(choice, tokens))
+        events = await self._echo(choice, tokens) if self.question.echo else []
         while True:
             logprob = tokens.logprobs[read] if scored and token is not None else None
-            events = choice.feed(token, logprob)
+            events += choice.feed(token, logprob)
             if choice.finish:
                 own.close()  # its pages need not wait for the client
                 return await listen(choice, events)
-            if events:
-                await listen(choice, events)
             read += 1
-            if choice.is_over_budget and (resumed := await self._move_on(choice, own, listen)):
-                tokens, read = resumed, 0
+            if choice.is_over_budget and (closing := self._closing(choice)):
+                events += [event for token in closing for event in choice.feed(token)]
+                tokens, read = self._move_on(choice, own), 0
+            if events and (not tokens.ready or len(events) >= _MOST_AT_ONCE):
+                await listen(choice, events)
+                events = []
             token = await tokens.next()
 
     async def _echo(self, choice: Choice, tokens: Tokens) -> list[Event]:
@@ -106,13 +110,15 @@ class Answer:
         logprobs = tokens.prompt_logprobs if choice.request.prompt_logprobs else ()
         return await trio.to_thread.run_sync(choice.echo, text, logprobs)
 
-    async def _move_on(self, choice: Choice, own: ExitStack, listen: Listener) -> Tokens | None:
-        """End the reasoning for the model, and ask again from there, where its prefix is cached."""
-        closing, request = self._prepared.card.prompts.end_of_reasoning(), choice.request
-        if (left := request.max_tokens - len(choice.tokens) - len(closing)) < 1:
-            return None
-        await listen(choice, [event for token in closing for event in choice.feed(token)])
-        prompt, grammar = request.prompt + choice.tokens, self._prepared.after_reasoning
+    def _closing(self, choice: Choice) -> list[int]:
+        """The tokens that end its reasoning, if they leave room for an answer."""
+        closing = self._prepared.card.prompts.end_of_reasoning
+        return closing if len(choice.tokens) + len(closing) < choice.request.max_tokens else []
+
+    def _move_on(self, choice: Choice, own: ExitStack) -> Tokens:
+        """Ask again from the end of the reasoning, where the prefix is cached."""
+        request, grammar = choice.request, self._prepared.after_reasoning
+        prompt, left = request.prompt + choice.tokens, request.max_tokens - len(choice.tokens)
         own.close()
         rest = replace(request, prompt=prompt, max_tokens=left, grammar=grammar)
         return own.enter_context(self._model.generate(rest))

@@ -1,6 +1,5 @@
 """The routes."""
 
-import json
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -46,11 +45,12 @@ def _refusal(scope: Scope, error: ApiError) -> Response:
     return _json(_dialect(scope).error_body(error, record.id), error.status)
 
 
-def _event(item: Json | str) -> str:
+def _event(item: Json | str) -> bytes:
+    """In ASCII, as some clients break lines at U+2028."""
     if isinstance(item, str):
-        return f"{item}\n\n"
-    name = f"event: {item['type']}\n" if "type" in item else ""
-    return f"{name}data: {json.dumps(item)}\n\n"  # in ASCII, as some clients break lines at U+2028
+        return f"{item}\n\n".encode()
+    name = f"event: {item['type']}\n".encode() if "type" in item else b""
+    return b"%bdata: %b\n\n" % (name, to_json(item, ensure_ascii=True, inf_nan_mode="null"))
 
 
 class _Answers:
@@ -82,8 +82,8 @@ class _Answers:
             if not streaming:
                 streaming, start = True, {"status": 200, "headers": _STREAM_HEADERS}
                 await send({"type": "http.response.start"} | start)
-            text = "".join(map(_event, items))
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            body = b"".join(map(_event, items))
+            await send({"type": "http.response.body", "body": body, "more_body": True})
 
         result = await respond(self._models, data, record, stream)
         if not streaming:

@@ -30,7 +30,10 @@ PATHS: dict[str, type[Body]] = {
     "/v1/messages/count_tokens": CountBody,
 }
 MAX_BODY = 16 << 20
-MOST_VALUES = 1 << 20  # parsing holds the GIL, for a time that goes by their number
+MOST_VALUES, MOST_OBJECTS = (
+    1 << 20,
+    1 << 17,
+)  # parsing holds the GIL, for a time that goes by their number
 IDLE_SECONDS = 10.0
 _SMALL_BODY = 1 << 15
 
@@ -60,6 +63,8 @@ def check_size(body: bytes | bytearray) -> None:
         raise ApiError(413, f"the body is over the limit of {MAX_BODY >> 20} MiB")
     if body.count(b",") + body.count(b"[") > MOST_VALUES:
         raise ApiError(413, f"the body is over the limit of {MOST_VALUES:,} values")
+    if body.count(b"{") > MOST_OBJECTS:
+        raise ApiError(413, f"the body is over the limit of {MOST_OBJECTS:,} opening braces")
 
 
 async def call(

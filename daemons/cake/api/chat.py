@@ -16,6 +16,7 @@ from cake.api.shapes import (
     Arguments,
     Effort,
     Function,
+    Many,
     NoneIsEmpty,
     Shape,
     Text,
@@ -38,8 +39,9 @@ class _Call(Shape):
 class _Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text = ""
+    refusal: Text = ""
     reasoning: Text = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[list[_Call], NoneIsEmpty] = Field(default_factory=list)
+    tool_calls: Annotated[Many[_Call], NoneIsEmpty] = Field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
     audio: None = None
@@ -50,7 +52,7 @@ class _Message(Shape):
         made = self.tool_calls if role == "assistant" else []
         calls = tuple(Call(c.id or "", c.function.name, c.function.arguments) for c in made)
         call_id, name = self.tool_call_id or "", self.name or ""
-        return Turn(role, self.content, self.reasoning, calls, call_id, name)
+        return Turn(role, self.content or self.refusal, self.reasoning, calls, call_id, name)
 
 
 class _Tool(Shape):
@@ -60,7 +62,7 @@ class _Tool(Shape):
 
 class _Allowed(Shape):
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Many[_Tool]
 
 
 class _AllowedChoice(Shape):
@@ -80,12 +82,12 @@ class ChatBody(ChoicesBody):
         **dict.fromkeys(("reasoning", "thinking", "think", "enable_thinking"), ()),
     }
 
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    tools: list[_Tool] | None = Field(None, max_length=MOST_TOOLS)
+    tools: Many[_Tool] | None = Field(None, max_length=MOST_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | _Tool | _AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: Format | None = None

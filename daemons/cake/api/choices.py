@@ -29,7 +29,7 @@ class Part:
     kind: Literal["text", "reasoning", "call"]
     index: int  # among the choice's parts
     name: str = ""
-    call_index: int = 0
+    call_index: int = 0  # how many calls came before it
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)  # for a call, of its arguments
     scores: list[Score] = field(default_factory=list)
@@ -156,7 +156,8 @@ class Choice:
 
     def _begin(self, kind: Literal["text", "reasoning", "call"], name: str = "") -> Part:
         self._close(whole=self._open is not None and self._open.kind != "call")
-        calls = sum(part.kind == "call" for part in self.parts)
+        last = self.parts[-1] if self.parts else None
+        calls = last.call_index + (last.kind == "call") if last else 0
         self._open = part = Part(kind, len(self.parts), name, calls)
         self.parts.append(part)
         self._events.append(Event("open", part))

@@ -58,10 +58,10 @@ class _Writer(ChoicesWriter):
         )
         self._offsets = [start for start in starts for _ in range(body.n or 1)]
 
-    def _choice(self, choice: Choice, text: str, scores: Sequence[Score]) -> Json:
+    def _choice(self, choice: Choice, text: str, scores: Sequence[Score], last: bool) -> Json:
         scored = self.answer.question.logprobs is not None
         logprobs = self._logprobs(choice, scores) if scored else None
-        finish = choice.finish
+        finish = choice.finish if last else None
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
     def _logprobs(self, choice: Choice, scores: Sequence[Score]) -> Json:
@@ -79,7 +79,7 @@ class _Writer(ChoicesWriter):
     def whole(self) -> Json:
         return self.with_usage(
             [
-                self._choice(choice, choice.text("text"), choice.scores)
+                self._choice(choice, choice.text("text"), choice.scores, last=True)
                 for choice in self.answer.choices
             ]
         )
@@ -88,9 +88,11 @@ class _Writer(ChoicesWriter):
         return []
 
     def update(self, choice: Choice, events: list[Event]) -> list[Json]:
-        text = "".join(event.text for event in events)
-        scores = [score for event in events for score in event.scores]
-        return [self.chunk(self._choice(choice, text, scores))]
+        deltas = [(e.text, e.scores) for e in events if e.kind == "delta"] or [("", ())]
+        return [
+            self.chunk(self._choice(choice, *delta, last=number == len(deltas)))
+            for number, delta in enumerate(deltas, 1)
+        ]
 
 
 def _top(score: Score) -> Json | None:

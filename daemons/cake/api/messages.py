@@ -1,10 +1,12 @@
 """Anthropic's /v1/messages."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from cake.api.answers import Answer
 from cake.api.anthropic import MessageWriter, signed
@@ -18,13 +20,14 @@ from cake.api.shapes import (
     Body,
     Effort,
     Function,
+    Many,
     Shape,
     Stops,
     Text,
     Writer,
     offer,
 )
-from cake.text.chat import Call, Chat, Json, Turn
+from cake.text.chat import Call, Chat, Json, Tool, Turn
 
 _BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference")
 
@@ -48,8 +51,9 @@ class _Block(Shape):
     name: str = ""
     input: Arguments = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Annotated[list["_Block"], BeforeValidator(_blocks)] = Field(default_factory=list)
+    content: Annotated[Many["_Block"], BeforeValidator(_blocks)] = Field(default_factory=list)
     is_error: bool | None = None
+    status: str | None = None
     tool_name: str = ""
 
 
@@ -63,7 +67,7 @@ def _text(blocks: list[_Block]) -> str:
 
 class _Message(Shape):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[_Block], BeforeValidator(_blocks)]
+    content: Annotated[Many[_Block], BeforeValidator(_blocks)]
 
 
 def _turns(role: Literal["system", "user", "assistant"], blocks: list[_Block]) -> Iterator[Turn]:
@@ -77,7 +81,8 @@ def _turns(role: Literal["system", "user", "assistant"], blocks: list[_Block]) -
         return
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:
-        content = ("Error: " if result.is_error else "") + _text(result.content)
+        failed = result.is_error or result.status == "failed"
+        content = ("Error: " if failed else "") + _text(result.content)
         yield Turn("tool", content, call_id=result.tool_use_id)
     if text or not results:
         yield Turn(role, text)
@@ -86,6 +91,12 @@ def _turns(role: Literal["system", "user", "assistant"], blocks: list[_Block]) -
 class _Tool(Function):
     type: Literal["custom"] | None = None
     defer_loading: bool | None = None  # until a tool's result refers to it
+    input_examples: Many[Json] | None = None
+
+    def tool(self) -> Tool:
+        tool, examples = super().tool(), self.input_examples or ()
+        lines = (f"\nExample input: {to_json(example).decode()}" for example in examples)
+        return replace(tool, description=tool.description + "".join(lines))
 
 
 class _ToolChoice(Shape):
@@ -106,7 +117,7 @@ class _Output(Shape):
 
 
 class _Edits(Shape):
-    edits: list[Json] = Field(default_factory=list)
+    edits: Many[Json] = Field(default_factory=list)
 
 
 class CountBody(Body):
@@ -115,14 +126,15 @@ class CountBody(Body):
     lacked: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "n": (1,),
         "mcp_servers": ([],),
-        **dict.fromkeys(("container", "stop", "response_format"), ()),
+        "resumption": ({"type": "disabled"},),
+        **dict.fromkeys(("container", "thread", "compaction", "stop", "response_format"), ()),
     }
 
-    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: Many[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     system: Text = ""
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = Field(default_factory=list)
-    tools: list[_Tool] | None = Field(None, max_length=MOST_TOOLS)
+    tools: Many[_Tool] | None = Field(None, max_length=MOST_TOOLS)
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None

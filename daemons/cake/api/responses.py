@@ -19,6 +19,7 @@ from cake.api.shapes import (
     Body,
     Effort,
     Function,
+    Many,
     Shape,
     Text,
     ToolName,
@@ -42,7 +43,7 @@ class _Item(Shape):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Text = ""
-    call_id: str = ""
+    call_id: Text = ""
     namespace: str | None = None
     name: str | None = None
     arguments: Arguments = Field(default_factory=dict)
@@ -66,7 +67,7 @@ class _Function(Function):
 class _Namespace(Shape):
     type: Literal["namespace"]
     name: ToolName
-    tools: list[_Function] = Field(max_length=MOST_TOOLS)
+    tools: Many[_Function] = Field(max_length=MOST_TOOLS)
 
 
 class _Named(Shape):
@@ -78,7 +79,7 @@ class _Named(Shape):
 class _Allowed(Shape):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: list[_Named]
+    tools: Many[_Named]
 
 
 class _TextOptions(Shape):
@@ -88,6 +89,10 @@ class _TextOptions(Shape):
 
 class _Reasoning(Shape):
     effort: Effort | None = None
+
+
+class _Caching(Shape):
+    prewarm: Literal[False] | None = None
 
 
 def _items(value: Any) -> Any:
@@ -105,20 +110,21 @@ class ResponsesBody(Body):
     }
 
     input: Annotated[
-        list[_Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_items)
+        Many[_Item], Field(min_length=1, max_length=MOST_MESSAGES), BeforeValidator(_items)
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Annotated[_Function | _Namespace, Field(discriminator="type")]] | None = Field(
+    tools: Many[Annotated[_Function | _Namespace, Field(discriminator="type")]] | None = Field(
         None, max_length=MOST_TOOLS
     )
     tool_choice: Literal["none", "auto", "required"] | _Named | _Allowed | None = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
     reasoning: _Reasoning | None = None
-    include: list[str] | None = None
+    include: Many[str] | None = None
     top_logprobs: TopLogprobs | None = None
-    metadata: dict[str, str] | None = None
+    metadata: dict[str, str] | None = Field(None, fail_fast=True)
+    prompt_cache_options: _Caching | None = None
 
     def functions(self) -> dict[str, tuple[str | None, _Function]]:
         """By the name that the model sees, each with its namespace."""

@@ -54,6 +54,10 @@ class Tokens(Protocol):
     def cached_tokens(self) -> int:
         """How much of the prompt an earlier request had already computed."""
 
+    @property
+    def ready(self) -> bool:
+        """Whether `next` has a token that it need not wait for."""
+
     async def next(self) -> int | None:
         """The next sampled id, or None after the last. Raises ApiError if the answer is cut off."""
 

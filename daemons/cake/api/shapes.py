@@ -7,7 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -83,6 +83,8 @@ def _arguments(value: Any) -> Any:
     return {"malformed": value}
 
 
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would cost an error
 NoneIsEmpty = BeforeValidator(_listed)
 Text = Annotated[str, BeforeValidator(_flatten)]
 Arguments = Annotated[Json, BeforeValidator(_arguments)]
@@ -115,7 +117,8 @@ def offer(
     if missing := [name for name in names or () if name not in offered]:
         message = f"tool_choice names {missing[0][:100]!r}, which is not in tools"
         raise ApiError(400, message, param="tool_choice")
-    usable = [] if mode == "none" else [t for t in tools if names is None or t.name in names]
+    allowed = set(() if mode == "none" else offered if names is None else names)
+    usable = [tool for tool in tools if tool.name in allowed]
     if (forced := mode in ("required", "once")) and not usable:
         raise ApiError(400, "tool_choice asks for a call, but there are no tools", param="tools")
     several = parallel is not False and mode != "once"
@@ -169,7 +172,7 @@ class Body(Sampling):
     seed: int | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        None, max_length=4096
+        None, max_length=4096, fail_fast=True
     )
     chat_template_kwargs: Json | None = None
 

@@ -50,10 +50,14 @@ class Generation:
     def cached_tokens(self) -> int:
         return self.sequence.cached or 0
 
+    @property
+    def ready(self) -> bool:
+        return self._read < min(len(self.sequence.tokens), self._end)
+
     async def next(self) -> int | None:
         sequence = self.sequence
         await self.changes.until(lambda: self._read < len(sequence.tokens) or sequence.finish)
-        if self._read < min(len(sequence.tokens), self._end):
+        if self.ready:
             self._read += 1
             return sequence.tokens[self._read - 1]
         if sequence.finish == "aborted":

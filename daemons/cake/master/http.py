@@ -103,6 +103,9 @@ async def serve_api(
         except Exception as error:  # its text may quote the request
             log.warning("HTTP connection failed", error=type(error).__name__)
 
+    # Connections inherit these. Routers forget one that is silent, as an unstreamed request's is.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
     await trio.serve_listeners(serve, [accepting(listener)])
 
 

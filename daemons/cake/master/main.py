@@ -1,5 +1,6 @@
 """cake-master."""
 
+import gc
 import importlib
 import sys
 from typing import Any
@@ -86,6 +87,7 @@ async def serve(settings: MasterSettings, service: Service) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at 700, a burst of requests brings full passes, which stall streams
     run_daemon(MasterSettings, serve, sys.argv[1:])
 
 

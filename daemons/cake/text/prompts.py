@@ -47,6 +47,8 @@ class Prompts:
         template = self._loaded.chat_template or ""
         self._template = "".join(template.values()) if isinstance(template, dict) else template
         self._controls = Controls(self._encoder, [self._template, *MARKERS])
+        self._reserved = {"messages", "conversations", "self", *self._loaded.special_tokens_map}
+        self._reserved |= inspect.signature(self._loaded.apply_chat_template).parameters.keys()
         self.decoder = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     @cached_property
@@ -73,13 +75,12 @@ class Prompts:
         self._controls.check(ids, controls)
         return Prompt(ids, start)
 
+    @cached_property
     def end_of_reasoning(self) -> list[int]:
         return self._encode(self.markup.end_of_reasoning, 1 << 62, framed=False)
 
     def _options(self, chat: Chat) -> Json:
-        taken = {"messages", "conversations", "self", *self._loaded.special_tokens_map}
-        taken |= inspect.signature(self._loaded.apply_chat_template).parameters.keys()
-        if clash := taken & chat.options.keys():
+        if clash := self._reserved & chat.options.keys():
             raise PromptError(f"chat_template_kwargs cannot set {min(clash)!r}")
         options: Json = {name: self._controls.seal(value) for name, value in chat.options.items()}
         if chat.effort:
