@@ -172,11 +172,12 @@ class Site:
 
     def __exit__(self, *error):
         for daemon in self.daemons:
+            status = daemon.process.poll()
             with suppress(psutil.NoSuchProcess):
-                for process in daemon.family() if daemon.process.poll() is None else ():
+                for process in daemon.family() if status is None else ():
                     process.kill()
             daemon.process.wait()
-            print(f"--- {daemon.name}\n{daemon.log_text()}")
+            print(f"--- {daemon.name}, with the exit status {status}\n{daemon.log_text()}")
         self._temporary.cleanup()
 
     def worker(self, name, *options, port=None, host=None, **environment):
