@@ -39,6 +39,13 @@ def test_an_array_counts_requests_and_not_blank_lines(array, numbers):
     assert [int(text) for _, text in pick(lines, parse_array(array))] == numbers
 
 
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 20), st.integers(1, 5)), min_size=1))
+def test_an_array_picks_the_union_of_its_ranges_in_the_files_order(runs):
+    array = parse_array(",".join(f"{first}-{first + more}:{step}" for first, more, step in runs))
+    union = {first + offset for first, more, step in runs for offset in range(0, more + 1, step)}
+    assert [number for number, _ in pick(enumerate([b""] * 40, 1), array)] == sorted(union)
+
+
 def test_an_array_past_the_end_is_refused():
     with pytest.raises(CommandError, match="up to 3, but the file holds 2"):
         list(pick(read(b"1\n2\n"), parse_array("1-3")))

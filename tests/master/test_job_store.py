@@ -2,6 +2,7 @@ import json
 import sqlite3
 import stat
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,16 @@ from cake.master.jobs.lines import LineError, Output, parse_line
 from cake.master.jobs.store import Job, Store
 from cake.master.state import Wanted
 from cake.service.daemon import FatalError
+
+SPLICES = [
+    b"\\ud800",
+    b"\\u0000",
+    b"e999",
+    b"9" * 5000,
+    b"\xef\xbb\xbf",
+    b'", "body": "',
+    b"[" * 300,
+]
 
 
 def line(name, **changes):
@@ -32,11 +43,12 @@ async def submit(store, count):
     ("text", "cause"),
     [
         (b'{"custom_id": "a",', "not JSON"),
-        (b"[" * 100_000, "not JSON"),
+        (b'{"a":' * 100_000, "not JSON"),
         (b'{"a": NaN}', "not JSON"),
         (b'{"\xe9": 1}', "not UTF-8"),
         (b" " * (17 << 20), "over the limit"),
-        (b"[]", "one JSON object"),
+        (b"[", "JSON array"),
+        (b"null", "one JSON object"),
         (line(1, custom_id=1), "custom_id"),
         (line(1, method="GET"), "method"),
         (line(1, url="/v1/embeddings"), "url must be one of"),
@@ -48,6 +60,17 @@ async def submit(store, count):
 def test_a_malformed_line_names_its_fault(text, cause):
     with pytest.raises(LineError, match=cause):
         parse_line(1, text)
+
+
+@given(st.integers(0, 110), st.integers(0, 5), st.binary(max_size=4) | st.sampled_from(SPLICES))
+def test_a_damaged_line_is_read_as_json_reads_it_or_is_refused(place, cut, splice):
+    whole = line("a", body={"model": "m", "n": 1})
+    text = whole[:place] + splice + whole[place + cut :]
+    with suppress(LineError):
+        found, model = parse_line(1, text)
+        meant = json.loads(text)
+        assert (found.custom_id, model) == (meant["custom_id"], meant["body"]["model"])
+        assert json.loads(found.body) == meant["body"]
 
 
 SCALARS = st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()

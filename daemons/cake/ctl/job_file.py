@@ -1,6 +1,7 @@
 """Reading a job's file in pieces. What its lines say is the master's to check."""
 
 import codecs
+import heapq
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,12 +54,14 @@ def _bare(line: str) -> bytes:
 
 def pick(lines: Iterable[Numbered], array: Sequence[range]) -> Iterator[Numbered]:
     """Blank lines do not count."""
-    last, count = max(run[-1] for run in array), 0
+    wanted, count = heapq.merge(*array), 0
+    following = next(wanted)
     for count, line in enumerate(lines, 1):
-        if any(count in run for run in array):
+        if count == following:
             yield line
-        if count == last:
-            return
+            if not (following := next((number for number in wanted if number > count), 0)):
+                return
+    last = max(run[-1] for run in array)
     raise CommandError(f"--array goes up to {last}, but the file holds {count} requests")
 
 

@@ -43,6 +43,8 @@ class _Envelope(BaseModel):
 
 def parse_line(number: int, text: bytes) -> tuple[Line, str]:
     """Returns its model too. The rest of the body is the API's to judge, when it runs."""
+    if text.startswith(b"["):
+        raise LineError("it starts a JSON array; put each request by itself on a line of its own")
     try:
         check_size(text)
         text.decode()
