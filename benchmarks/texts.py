@@ -15,7 +15,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks.peer import RELEASE
 from cake.checkpoint.gguf_header import read_header
-from cake.checkpoint.tokenizer import write_tokenizer
+from cake.checkpoint.gguf_tokenizer import write_tokenizer
 from cake.text.chat import Call, Chat, Tool, Turn
 from cake.text.markup import MARKERS
 from cake.text.prompts import Prompts

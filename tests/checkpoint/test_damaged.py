@@ -14,7 +14,6 @@ from cake.checkpoint.catalog import open_checkpoint
 from cake.checkpoint.spec import CheckpointError
 from cake.master.demand import demand_of
 from tests.families import random_model, save_bare
-from tests.ggufs import write_gguf
 
 ODD = [None, 0, -1, 3, 0.5, 1e9, 10**9, 10**30, float("nan"), float("inf"), True, "", "4", [], {}]
 ODD += [[None], [[1]], {"a": 1}]
@@ -117,12 +116,11 @@ def test_any_value_in_a_safetensors_header(saved, value, data):
 
 
 @pytest.fixture(scope="module")
-def gguf(smol, tmp_path_factory):
+def gguf(whole):
     """The file, its description, where its tokens start, and where its table of tensors lies."""
-    path = write_gguf(random_model("qwen3"), tmp_path_factory.mktemp("gguf") / "m.gguf", smol)
-    content, clean = path.read_bytes(), outcome(path)
+    content, clean = whole.read_bytes(), outcome(whole)
     table = content.index(b"token_embd.weight") - 8, clean.tensors["embedding"].offset
-    return path, clean, content.index(b"<|endoftext|>"), table
+    return whole, clean, content.index(b"<|endoftext|>"), table
 
 
 @settings(max_examples=60)

@@ -14,23 +14,13 @@ from cake.checkpoint.download import progress_bar
 from cake.checkpoint.gguf_names import choose
 from cake.checkpoint.locate import locate
 from cake.checkpoint.spec import CheckpointError
-from tests.families import random_model, save_bare
+from tests.families import save_bare
 from tests.ggufs import write_gguf
 from tests.hub import hub
 
 
 def quiet(*progress):
     pass
-
-
-@pytest.fixture(scope="module")
-def model():
-    return random_model("qwen3")
-
-
-@pytest.fixture(scope="module")
-def whole(model, smol, tmp_path_factory):
-    return write_gguf(model, tmp_path_factory.mktemp("gguf") / "m.gguf", smol)
 
 
 FILES = [

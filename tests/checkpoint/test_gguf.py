@@ -9,22 +9,11 @@ import pytest
 from cake.checkpoint.catalog import open_checkpoint
 from cake.checkpoint.gguf_header import read_header
 from cake.checkpoint.spec import CheckpointError
-from tests.families import random_model
 from tests.ggufs import write_gguf
 
 
 def quiet(*progress):
     pass
-
-
-@pytest.fixture(scope="module")
-def model():
-    return random_model("qwen3")
-
-
-@pytest.fixture(scope="module")
-def whole(model, smol, tmp_path_factory):
-    return write_gguf(model, tmp_path_factory.mktemp("gguf") / "m.gguf", smol)
 
 
 def test_a_header_reads_as_in_the_gguf_package(whole):

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+from cake.checkpoint.gguf_tokenizer import write_tokenizer
 from cake.checkpoint.spec import CheckpointError
-from cake.checkpoint.tokenizer import write_tokenizer
 from cake.text.chat import Chat, Turn
 from cake.text.prompts import Prompts
 

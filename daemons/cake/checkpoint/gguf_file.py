@@ -8,9 +8,9 @@ from cake.checkpoint import content, defaults
 from cake.checkpoint.gguf_header import Header, read_header
 from cake.checkpoint.gguf_names import parts
 from cake.checkpoint.gguf_settings import ROPE_TABLES, gguf_spec
+from cake.checkpoint.gguf_tokenizer import check_tokenizer, write_tokenizer
 from cake.checkpoint.names import match
 from cake.checkpoint.spec import CheckpointError, Contents, Spec, Tensor
-from cake.checkpoint.tokenizer import check_tokenizer, write_tokenizer
 
 
 def files(path: Path) -> list[Path]:
