@@ -8,7 +8,7 @@ import numba
 from cake.kernels.cpu.blocks import PANEL, Ahead, DenseBlock, QuantisedBlock, panel_bytes
 from cake.kernels.cpu.isa import best_isa
 from cake.kernels.cpu.jit import LINE, generated, routine
-from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for
+from cake.kernels.cpu.operands import RUN, block_inputs, form_bytes, form_for
 from cake.kernels.cpu.simd import I64, Simd, Value
 from cake.kernels.formats import DENSE_BITS, LAYOUTS
 
@@ -17,7 +17,12 @@ def row_counts(kind: str, form: str) -> range:
     """How many rows a pass may take: as many as leave every running sum in a register."""
     if kind in LAYOUTS and form != form_for(kind, exact=False):
         return range(1, 3)  # exact products serve checks, where compiling is the larger cost
-    return range(1, 9 if best_isa().wide and form in DENSE_BITS else 5)
+    if not best_isa().wide:
+        return range(1, 5)
+    if form in DENSE_BITS:
+        return range(1, 9)
+    # Unpacking is shared by the rows of a pass. Only these layouts gain from more than four.
+    return range(1, 7 if LAYOUTS[kind].sub_bits and LAYOUTS[kind].group == RUN else 5)
 
 
 def emit_rows(b: Any, kind: str, form: str, rows: int, args: list[Value]) -> None:
