@@ -3,6 +3,8 @@
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,6 +96,11 @@ def _busy(stage):
     return bool(stage.net_connections("tcp"))
 
 
+def health_check(daemon):
+    environment = daemon.environment | {"CAKE_SOCKET": str(daemon.socket)}
+    return subprocess.call([sys.executable, "-m", "cake.ctl.healthcheck"], env=environment)
+
+
 def test_an_unusable_card_makes_any_daemon_unhealthy_but_the_demo(site, machine, tiny):
     machine.become(nvml="LibraryNotFound")
     worker = site.worker("w", "--device=auto")
@@ -110,6 +117,7 @@ def test_an_unusable_card_makes_any_daemon_unhealthy_but_the_demo(site, machine,
     assert (worker.ctl("health").returncode, worker.status()["nodes"][0]["devices"]) == (1, [])
 
     assert demo.healthy().complete()
+    assert (health_check(demo), health_check(worker)) == (0, 1)
     assert "Container Toolkit" in demo.logs()[0]["error"]
     assert "NVIDIA card" in demo.ctl("status").stdout.splitlines()[0]
 

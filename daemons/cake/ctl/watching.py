@@ -1,4 +1,4 @@
-"""The commands that look at a daemon. They import little, since health checks run them."""
+"""The commands that look at a daemon. They import little, since scripts poll them."""
 
 import json
 import sys
