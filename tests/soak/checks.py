@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 # A stage's pipes and links come and go with the plan. Spare and grammar processes start on demand.
-_FILES_FOR_A_STAGE, _SPARE_FILES, _SPARE_THREADS, _SPARE_MEMORY = 8, 12, 2, 16 << 20
+_FILES_FOR_A_STAGE, _SPARE_FILES, _SPARE_THREADS, _SPARE_MEMORY = 8, 12, 4, 16 << 20
 
 
 class Usage(NamedTuple):

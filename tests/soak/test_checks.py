@@ -71,7 +71,7 @@ def test_something_held_at_rest(held):
         check_idle([model | {held: 1}])
 
 
-@pytest.mark.parametrize("growth", [{"memory": 120 << 20}, {"threads": 8}, {"files": 55}])
+@pytest.mark.parametrize("growth", [{"memory": 120 << 20}, {"threads": 10}, {"files": 55}])
 def test_growth(growth):
     usage = Usage(100 << 20, 5, 40, 4)
     check_flat({"m": usage}, {"m": usage._replace(files=55, stages=6)})
