@@ -66,8 +66,9 @@ class Soak:
 
     def round(self, seconds):
         job, answers = self._submit(lines=round(1.5 * seconds))
-        with self.clients.asking():
-            self._disturb(seconds)
+        # Even after a failure the faults are waited for, or one might start a daemon too late.
+        with self.clients.asking(), ThreadPoolExecutor() as pool:
+            self._disturb(seconds, pool)
             self.totals["job lines done amid faults"] += self.cluster.master.ask("job", id=job)[
                 "done"
             ]
@@ -85,9 +86,9 @@ class Soak:
         checks.check_flat(self.usage[0] if self.usage else usage, usage)
         return usage
 
-    def _disturb(self, seconds):
+    def _disturb(self, seconds, pool):
         """Faults overlap, but each machine has one at a time."""
-        end, tasks, pool = time.monotonic() + seconds, [], ThreadPoolExecutor()
+        end, tasks = time.monotonic() + seconds, []
         while time.monotonic() < end or len(tasks) < seconds / 60 * _FEWEST_FAULTS_A_MINUTE:
             time.sleep(_SECONDS_PER_FAULT / 2)
             self.clients.check()
