@@ -4,6 +4,7 @@ Start-up, a failure and a better node all take the same path: a plan, a pipeline
 engine recomputing whatever requests are open.
 """
 
+import gc
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
@@ -261,6 +262,7 @@ class Deployment:
             await self._recover(error, self._pipeline)
         finally:
             self._pipeline = None
+            gc.collect()  # broken links hold large buffers in cycles, and full passes are rare
 
     async def _become_ready(self, checkpoint: Checkpoint, plan: Plan) -> None:
         await self._nodes.changes.until(lambda: self._prompts)
