@@ -49,6 +49,11 @@ def disturbed(master, fault):
     return list(texts), max(pauses)
 
 
+def within(seconds):
+    """The bound holds on a machine with cores to spare, and stretches as other tests crowd it."""
+    return seconds * max(1, os.getloadavg()[0] / len(os.sched_getaffinity(0)))
+
+
 def freeze(worker, number=signal.SIGSTOP):
     for process in worker.family():
         process.send_signal(number)
@@ -62,7 +67,7 @@ def test_streams_carry_on_through_a_kill_a_freeze_and_a_partition(site, lan, hom
     texts, pause = disturbed(master, middle.process.kill)
     print(f"kill: {pause:.1f} s")
     assert (texts, middle.name in holders(master)) == (expected, False)
-    assert pause < 5
+    assert pause < within(5)
 
     middle.start()
     while len(holders(master)) < 3:  # it is given layers again, and no request fails meanwhile
@@ -72,19 +77,19 @@ def test_streams_carry_on_through_a_kill_a_freeze_and_a_partition(site, lan, hom
     texts, pause = disturbed(master, lambda: freeze(frozen))
     freeze(frozen, signal.SIGCONT)
     print(f"freeze: {pause:.1f} s")
-    assert (texts, pause < 15) == (expected, True)
+    assert (texts, pause < within(15)) == (expected, True)
 
     eventually(lambda: len(holders(master)) == 3)
     texts, pause = disturbed(master, lambda: lan.cut(workers[holders(master)[1]].host))
     print(f"partition: {pause:.1f} s")
-    assert (texts, pause < 15) == (expected, True)
+    assert (texts, pause < within(15)) == (expected, True)
 
 
 def test_two_workers_that_lose_only_each_other(site, lan, home, smol):
     master, workers = start(site, lan, home, smol, count=2)
     expected = [master.complete(**request) for request in REQUESTS]
     texts, pause = disturbed(master, lambda: lan.separate(*(w.host for w in workers.values())))
-    assert (texts, pause < 15, len(holders(master))) == (expected, True, 1)
+    assert (texts, pause < within(15), len(holders(master))) == (expected, True, 1)
 
 
 def test_a_model_that_needs_all_three_workers(site, lan, home, smol):

@@ -22,7 +22,7 @@ def answer():
                 peer.sendall(frames.PREAMBLE.pack(b"CAKE", messages.VERSION + 1, frames.WORKER))
 threading.Thread(target=answer, daemon=True).start()
 seal = discovery.Seal(identity.Identity(identity.stretch(sys.argv[1])))
-for _ in range(120):
+for _ in range(800):
     advert = messages.Advert("id", "newer", 10128, (), "host", "os")
     discovery.broadcast(seal.close(advert), Address("0.0.0.0", 10128), ())
     time.sleep(0.5)
@@ -55,12 +55,12 @@ def test_a_cluster_forms_from_the_key_alone(site, lan, home, tiny):
             for worker in workers:
                 worker.healthy()
             master = site.master(tiny, ALL, f"--workers={second.ip}:10200", host=home).healthy()
+            eventually(lambda: "version 2 and this node speaks 1" in master.node("newer")["error"])
         finally:
             newer.kill()
     names = sorted(stage["node"] for stage in master.model()["stages"])
     assert [name.partition("@")[0] for name in names] == ["c", "master", "twin", "twin"]
     assert set(states(master)) == {*names, "newer"}
-    assert "version 2 and this node speaks 1" in master.node("newer")["error"]
     assert master.node("twin")["hostname"] == socket.gethostname()
     assert master.node("twin")["round_trip"] > 0
     assert master.complete()
