@@ -77,9 +77,9 @@ class Soak:
         eventually(self.cluster.is_whole, HANG_SECONDS)
         settled(lambda: checks.check_idle(master.status()["models"]))
         settled(self.cluster.check_daemons)
-        time.sleep(min(seconds / 20, 12))  # trio keeps an idle thread for 10 s
+        time.sleep(min(seconds / 20, 12))  # idle threads and freed memory are kept for 10 s
         self.usage.append(settled(self._flat_usage))
-        say(f"at rest: {dict(self.clients.outcomes)}")
+        say(f"at rest: {dict(self.clients.outcomes)}, {self.usage[-1]}")
 
     def _flat_usage(self):
         usage = self.cluster.usage()

@@ -1,4 +1,6 @@
-"""One adjustment to the C library's allocator."""
+"""Adjustments to the C library's allocator."""
+
+import ctypes
 
 _BLOCK = 8 << 20
 
@@ -10,3 +12,8 @@ def reuse_large_buffers() -> None:
     faults cost a link more than TLS does.
     """
     bytes(_BLOCK)
+
+
+def return_freed_memory() -> None:
+    """Or a daemon would stay as large as its busiest moment made it."""
+    ctypes.CDLL(None).malloc_trim(0)

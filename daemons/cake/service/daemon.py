@@ -12,14 +12,15 @@ from typing import NoReturn, TypeVar
 import trio
 
 from cake.host.folders import runtime_folders, state_folder
-from cake.host.heap import reuse_large_buffers
+from cake.host.heap import return_freed_memory, reuse_large_buffers
 from cake.host.systemd import notify
 from cake.net.address import ListenError
 from cake.service.logs import Journal, log, start_logging
 from cake.service.settings import Settings, UsageError
-from cake.service.tasks import background
+from cake.service.tasks import background, next_tick
 
 DRAIN_SECONDS, _LAST_SECOND = 7, 9.5  # Docker kills after 10
+_TRIM_SECONDS = 10
 
 HAND_OVER = signal.SIGUSR1  # another build is about to take this daemon's place
 
@@ -69,6 +70,7 @@ def run_daemon(
 
             async with background() as nursery:
                 nursery.start_soon(watch)
+                nursery.start_soon(_keep_small)
                 await serve(settings, service)
 
     try:
@@ -85,6 +87,12 @@ def run_daemon(
         _exit(2 if isinstance(error, UsageError) else 1)
     log.info("stopped")
     _exit(0)
+
+
+async def _keep_small() -> None:
+    while True:
+        await trio.sleep_until(next_tick(_TRIM_SECONDS))
+        return_freed_memory()
 
 
 def _exit(status: int) -> NoReturn:
