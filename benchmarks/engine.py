@@ -209,7 +209,7 @@ def idle(bench: Bench) -> Iterator[str]:
 
 def plans(bench: Bench) -> Iterator[str]:
     """A typical request against its prediction, and workers' memory and first transfer."""
-    for place, server in _servers(bench):
+    for place, server in _servers(bench, "--draft=off"):  # which predictions leave out
         lines = [*extras.prediction(server, bench.workloads)]
         if len(server.processes) > 1:
             lines += [*extras.cold_start(server), *extras.memory(server)]

@@ -22,7 +22,7 @@ from cake.kernels.cpu.isa import best_isa
 from cake.kernels.formats import DENSE_BITS, LAYOUTS, Array
 from cake.wire.stages import Span
 
-ROWS = (1, 8, 256)
+ROWS = (1, 3, 8, 256)
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,8 @@ def main() -> None:
         parser.error(f"no kernel is named {unknown.pop()}")
     reuse_large_buffers()
     print(f"{best_isa().name}, in GMAC/s (GB/s)\n")
-    print("| Kernel |", " | ".join(f"{rows} rows" for rows in ROWS), "|\n|---|---|---|---|")
+    print("| Kernel |", " | ".join(f"{rows} rows" for rows in ROWS), "|")
+    print("|---" * (1 + len(ROWS)) + "|")
     for name in options.names or KERNELS:
         cells = []
         for case in KERNELS[name](Cpu(options.dtype), options.megabytes << 20):

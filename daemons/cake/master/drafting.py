@@ -76,7 +76,8 @@ class Follower:
         if self._asked != len(tokens):
             self._asked, self._wanted = len(tokens), 0
             if not self._lookup.propose(tokens, [], most, sure=True):
-                self._wanted = self._pace.length(len(tokens), most, self._cost() + ROW_COST)
+                row = max(self._target.row_cost.share, ROW_COST)  # which is timed on short drafts
+                self._wanted = self._pace.length(len(tokens), most, self._cost() + row)
             expected = (self._target.step_seconds or 0.1) * (1 + self._wanted * self._cost())
             self._deadline = trio.current_time() + _PATIENCE * expected
         if not (own := self._wanted and self._run_to(tokens, len(tokens) + self._wanted)):

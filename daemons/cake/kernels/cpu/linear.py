@@ -21,7 +21,7 @@ from cake.kernels.cpu.jit import (
     take,
 )
 from cake.kernels.cpu.operands import block_inputs, form_bytes, form_for, preparer
-from cake.kernels.cpu.panel import add_line, multiplier, row_counts
+from cake.kernels.cpu.panel import add_line, multiplier, rows_at_once
 from cake.kernels.cpu.rowwise import SERIAL_ROWS
 from cake.kernels.formats import LAYOUTS, Array, Blocks, dense_values
 
@@ -70,7 +70,7 @@ class Panels:
             ]
             self._bias[np.concatenate(places)] = bias.ravel()
         tables = self.data.ctypes.data, 0 if bias is None else self._bias.ctypes.data
-        shape = self.padded, size, self.stride, row_counts(self.kind, form)[-1], column, outputs
+        shape = self.padded, size, self.stride, rows_at_once(self.kind, form), column, outputs
         self.description = np.array([(*routines, *tables, *shape)], _MATRIX)
 
     def fill(self, row: int, data: Array) -> None:

@@ -25,9 +25,14 @@ def row_counts(kind: str, form: str) -> range:
     return range(1, 7 if LAYOUTS[kind].sub_bits and LAYOUTS[kind].group == RUN else 5)
 
 
+def rows_at_once(kind: str, form: str) -> int:
+    """The most that one sweep over a panel serves. With few registers, more take it by halves."""
+    return row_counts(kind, form)[-1] if best_isa().wide else 2
+
+
 def emit_rows(b: Any, kind: str, form: str, rows: int, args: list[Value]) -> None:
     w, blocks, x, x_stride, y, y_stride, add, ahead_address, share = args
-    v = Simd(b, PANEL if best_isa().wide or rows == 1 else PANEL // 2)
+    v = Simd(b, PANEL if rows <= rows_at_once(kind, form) else PANEL // 2)
     inputs, slices = block_inputs(kind), PANEL // v.lanes
     ahead = Ahead(v, ahead_address, share)
     with v.loop(slices) as index:
