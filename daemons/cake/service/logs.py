@@ -31,7 +31,8 @@ class Journal:
             self._lines.append(line)
             self._written += 1
             with suppress(OSError):  # a closed terminal or a full disk must not stop the daemon
-                print(line, file=self._output, flush=True)
+                self._output.write(f"{line}\n")  # in one piece, since daemons may share a file
+                self._output.flush()
 
     info = warning = error = write  # what structlog calls
 
