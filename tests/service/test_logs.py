@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -23,3 +24,10 @@ def test_whatever_is_written_becomes_one_json_line():
     assert all(text in str(entry) for text, entry in zip(expected, entries, strict=True))
     assert not result.stdout
     assert "\x1b" not in result.stderr
+
+
+def test_a_line_is_one_write_so_that_another_daemons_cannot_split_it():
+    reader, writer = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps writes apart
+    with reader, writer:
+        subprocess.run([sys.executable, "-u", "-c", PROGRAM], stderr=writer)
+        assert reader.recv(4096).endswith(b"}\n")
