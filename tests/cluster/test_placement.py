@@ -202,3 +202,13 @@ def test_a_refusal_under_pins_can_name_a_weight_type_that_was_never_timed():
         make_plan(demand, wish, [slot("a"), slot("b", memory=1300)])
     with pytest.raises(ShortfallError):
         make_plan(demand, wish, [slot("a")])
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "arithmetic", "rows"),
+    [("BF16", 2, 400e9, 16), ("BF16", 2, 70e9, 4), ("Q8_0", 1, 400e9, 0)],
+)
+def test_drafts_are_longer_where_unquantised_weights_leave_time(kind, size, arithmetic, rows):
+    demand = replace(model(), layers=(Part(size * 100 * MIB, {kind: 100 * MIB}),) * 32)
+    rates = dict.fromkeys((kind, "Q8_0", ATTENTION), (20e9, arithmetic))
+    assert make_plan(demand, AUTO, [slot("a", rates=rates)]).draft_rows == rows

@@ -21,7 +21,8 @@ def tight_pipeline(rng, windowed, recurrent):
     window = windowed * rng.randint(1, 13)
     window_pages = windowed * (-(-(window + longest) // SIZE) + rng.choice([3, 3, 5, 30]))
     pages = Pages(rng.randint(20, 60), SIZE, window, window_pages, recurrent * rng.randint(2, 9))
-    return Pipeline(Scheduler(pages, rng.randint(1, 4), budget, longest), window), longest
+    scheduler = Scheduler(pages, rng.randint(1, 4), budget, longest, None, rng.choice([0, 16]))
+    return Pipeline(scheduler, window), longest
 
 
 def new_sequence(rng, earlier, drafts):
@@ -236,3 +237,12 @@ def test_three_stages_check_drafts_at_once_and_a_wrong_one_changes_nothing(wrong
         deepest = max(deepest, len(results))
         scheduler.apply(results.popleft())
     assert (sequence.tokens, deepest) == (text, 3)
+
+
+@pytest.mark.parametrize(("allowed", "rows"), [(0, 8), (5, 8), (16, 16)])
+def test_a_plan_may_allow_longer_drafts(allowed, rows):
+    scheduler = Scheduler(Pages(100, SIZE), 1, 64, draft_rows=allowed)
+    scheduler.add(Sequence([*range(100, 140), *range(100, 110)], 80, guesser=Lookup(RowCost())))
+    scheduler.schedule()
+    scheduler.apply([110])
+    assert [chunk.ids for chunk in scheduler.schedule()] == [[*range(110, 110 + rows)]]

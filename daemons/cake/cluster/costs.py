@@ -16,6 +16,7 @@ _SHARING = 8  # sequences that share each read of the weights when the pipeline 
 _LAYER_SECONDS, _STAGE_SECONDS = 20e-6, 300e-6  # Python's part of a step
 _WINDOW_SHARE = 8  # windowed layers keep one window, and this fraction of the pool besides
 _FEWEST_STATES = 4
+_MOST_DRAFT_ROWS = 16
 _MORE_STATES = (256, 20), (2048, 252)  # one for so many tokens of the pool, up to so many
 _CARD_SCRATCH = 384 << 20  # graphs, the libraries' workspaces and attention's partial sums
 _SORTED_ROWS = 256  # the rows of logits that sampling on a card takes as much memory as
@@ -182,6 +183,10 @@ class Clock:
     def prompt(self, layers: range) -> float:
         return self._prompt[layers.stop] - self._prompt[layers.start]
 
+    def free_rows(self, layers: range) -> float:
+        """How many rows are multiplied in the time that it takes to read the weights."""
+        return self._shared(layers) / self.prompt(layers)
+
     def alone(self, layers: range) -> float:
         """For the whole typical request."""
         return PROMPT_TOKENS * self.prompt(layers) + ANSWER_TOKENS * self.decode(layers)
@@ -205,3 +210,15 @@ def predict(demand: Demand, stages: Sequence[Placed], clocks: Sequence[Clock]) -
     busy = [clock.busy(stage.layers) for stage, clock in timed]
     busy += [send * (PROMPT_TOKENS + ANSWER_TOKENS) for send in sends]
     return Prediction(PROMPT_TOKENS / prompt, 1 / token, 1 / max(busy))
+
+
+def draft_rows(demand: Demand, stages: Sequence[Placed], clocks: Sequence[Clock]) -> int:
+    """CPUs wait so long for unquantised weights that they can check more guesses than is usual.
+
+    This is how many rows make a step a third longer there, and zero anywhere else.
+    """
+    packed = any(layer.size < 2 * sum(layer.weights.values()) for layer in demand.layers)
+    if packed or demand.sparse or any(stage.slot.device != "cpu" for stage in stages):
+        return 0
+    free = min(clock.free_rows(stage.layers) for stage, clock in zip(stages, clocks, strict=True))
+    return min(int(4 / 3 * free), _MOST_DRAFT_ROWS)

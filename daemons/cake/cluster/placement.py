@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from cake.cluster.costs import Clock, Demand, Placed, Prediction, Slot, Stores, predict
+from cake.cluster.costs import Clock, Demand, Placed, Prediction, Slot, Stores, draft_rows, predict
 from cake.cluster.strategies import STRATEGIES, Job, fits
 
 _DEFAULT_CONTEXTS = (32_768, 16_384, 8192, 4096, 2048, 1024)  # the first that fits
@@ -53,6 +53,7 @@ class Plan:
     prediction: Prediction
     rows: int  # the most tokens in a step
     stores: Stores
+    draft_rows: int = 0  # to which guesses may fill a step, if that is more than usual
 
     @property
     def usual_rows(self) -> int:
@@ -108,7 +109,8 @@ def make_plan(demand: Demand, wish: Wish, slots: Sequence[Slot]) -> Plan:
             clocks = [Clock(demand, stage.slot) for stage in sized]
             prediction = predict(demand, sized, clocks)
             rows = min(demand.rows(stage.slot) for stage in sized)
-            return Plan(tuple(sized), context, pool, prediction, rows, demand.stores(pool, rows))
+            stores, guesses = demand.stores(pool, rows), draft_rows(demand, sized, clocks)
+            return Plan(tuple(sized), context, pool, prediction, rows, stores, guesses)
     raise ShortfallError(_refusal(demand, wish, slots, context))
 
 

@@ -136,7 +136,8 @@ class Engine:
 
     async def serve(self, ring: Ring, plan: Plan) -> None:
         pages = Pages(plan.kv_tokens // PAGE_TOKENS, PAGE_TOKENS, *plan.stores)
-        scheduler = Scheduler(pages, len(plan.stages), plan.usual_rows, plan.rows, self.totals)
+        sizes = len(plan.stages), plan.usual_rows, plan.rows
+        scheduler = Scheduler(pages, *sizes, self.totals, plan.draft_rows)
         self.context, self.stages, self.step_seconds = plan.context, len(plan.stages), None
         for generation in self._generations.values():
             self._admit(generation, scheduler)

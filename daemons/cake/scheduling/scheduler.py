@@ -17,7 +17,7 @@ from itertools import islice
 from cake.scheduling.pages import Pages, Table
 from cake.scheduling.sequence import Chunk, Sequence, Step
 
-LONGEST_DRAFT = 8  # rows of one sequence in one step
+LONGEST_DRAFT = 8  # rows of one sequence in one step, unless the plan allows more
 _OVERTAKING = 4  # how many times shorter a prompt must be to start beside another
 
 
@@ -37,6 +37,7 @@ class Scheduler:
         budget: int,
         longest: int = 0,
         totals: Counter[str] | None = None,
+        draft_rows: int = 0,
     ) -> None:
         """A step has up to `budget` tokens, or `longest` if it holds up no stream."""
         self.pages, self._stages, self._budget = pages, stages, budget
@@ -45,6 +46,8 @@ class Scheduler:
         # A CPU multiplies four rows in the time that it takes to read the weights, and eight in
         # half as long again. A card, whose steps are longer, multiplies 32.
         self._free_rows = min(max(4, budget // 16), 32, budget)
+        self._longest_draft = min(max(LONGEST_DRAFT, draft_rows), budget)
+        self._shared_drafts = min(max(self._free_rows, draft_rows), budget)
         self._front, self._back = self._lanes = Lane(), Lane()
         self._in_flight: deque[Step] = deque()
         self.admitting = True  # whether waiting sequences may start
@@ -210,10 +213,10 @@ class Scheduler:
 
     def _draft_rows(self, sequences: int) -> int:
         """Drafts fill a step to the free rows, or for a sequence alone in it, a little further."""
-        return min(LONGEST_DRAFT, self._budget) if sequences == 1 else self._free_rows
+        return self._longest_draft if sequences == 1 else self._shared_drafts
 
     def _awaits_guesses(self, decoding: list[Sequence]) -> bool:
-        each = min(self._draft_rows(len(decoding)) // len(decoding), LONGEST_DRAFT) - 1
+        each = min(self._draft_rows(len(decoding)) // len(decoding), self._longest_draft) - 1
         if each <= 0:
             return False
         ready = [
@@ -226,7 +229,7 @@ class Scheduler:
     def _with_drafts(self, step: Step) -> Step:
         room = self._draft_rows(len(step)) - sum(len(chunk.ids) for chunk in step)
         for index, chunk in enumerate(step):
-            most = min(room, LONGEST_DRAFT - 1)
+            most = min(room, self._longest_draft - 1)
             if room > 0 and chunk.samples and (guess := self._draft(chunk.sequence, most)):
                 step[index] = chunk._replace(ids=chunk.ids + guess, samples=1 + len(guess))
                 room -= len(guess)
