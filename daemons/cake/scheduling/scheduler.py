@@ -47,7 +47,6 @@ class Scheduler:
         # half as long again. A card, whose steps are longer, multiplies 32.
         self._free_rows = min(max(4, budget // 16), 32, budget)
         self._longest_draft = min(max(LONGEST_DRAFT, draft_rows), budget)
-        self._shared_drafts = min(max(self._free_rows, draft_rows), budget)
         self._front, self._back = self._lanes = Lane(), Lane()
         self._in_flight: deque[Step] = deque()
         self.admitting = True  # whether waiting sequences may start
@@ -213,7 +212,7 @@ class Scheduler:
 
     def _draft_rows(self, sequences: int) -> int:
         """Drafts fill a step to the free rows, or for a sequence alone in it, a little further."""
-        return self._longest_draft if sequences == 1 else self._shared_drafts
+        return self._longest_draft if sequences == 1 else self._free_rows
 
     def _awaits_guesses(self, decoding: list[Sequence]) -> bool:
         each = min(self._draft_rows(len(decoding)) // len(decoding), self._longest_draft) - 1
