@@ -53,9 +53,7 @@ class Plan:
     prediction: Prediction
     rows: int  # the most tokens in a step
     stores: Stores
-    draft_rows: int = (
-        0  # to which a lone stream's guesses may fill a step, if that is more than usual
-    )
+    draft_rows: int = 0  # of a lone stream's step, where that is more than usual
 
     @property
     def usual_rows(self) -> int:
